@@ -1,0 +1,1 @@
+"""Data: batches of a known total size, tables, named sets and shifts."""
