@@ -1,0 +1,11 @@
+"""Built-in networks. Each has a `declaration()`, so a saved posterior can rebuild it by name."""
+
+from torch import nn
+
+from pyrobnn.models.nets.lenet import LeNet, WideLeNet
+from pyrobnn.models.nets.mlp import MLP
+from pyrobnn.models.nets.resnet import ResNet18
+
+__all__ = ["MLP", "NETS", "LeNet", "ResNet18", "WideLeNet"]
+
+NETS: dict[str, type[nn.Module]] = {net.__name__: net for net in (MLP, LeNet, WideLeNet, ResNet18)}
