@@ -122,14 +122,14 @@ def loose(name: Any) -> str:
     return " ".join(re.sub(r"[_-]", " ", text).split())
 
 
-def find_column(name: str, names: Iterable[Any], where: str = "The table") -> Any:
+def find_column(name: str, names: Iterable[Any]) -> Any:
     """Return the one of `names` that equals `name`, or else the one that loosely does."""
     names = list(names)
     found = [n for n in names if str(n) == name] or [n for n in names if loose(n) == loose(name)]
     if not found:
-        raise DataError(f"{where} has no column {name!r}. {suggest(name, map(str, names))}")
+        raise DataError(f"The table has no column {name!r}. {suggest(name, map(str, names))}")
     if len(found) > 1:
-        raise DataError(f"{where} has {len(found)} columns for {name!r}: {found}. Rename one.")
+        raise DataError(f"The table has {len(found)} columns for {name!r}: {found}. Rename one.")
     return found[0]
 
 

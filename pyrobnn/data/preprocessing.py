@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -88,14 +88,19 @@ class Preprocessing:
         )
 
     @property
-    def used(self) -> tuple[Column, ...]:
-        """The columns that are not ignored."""
-        return tuple(column for column in self.columns if column.num_features)
-
-    @property
     def num_features(self) -> int:
         """The width of `inputs`."""
         return sum(column.num_features for column in self.columns)
+
+    def match(self, names: Iterable[Any]) -> dict[Any, Column]:
+        """Find, among a table's column `names`, each column that is not ignored."""
+        names, exact = list(names), {column.name for column in self.columns}
+        found: dict[Any, Column] = {}
+        for column in self.columns:
+            if column.num_features:
+                free = [n for n in names if str(n) == column.name or str(n) not in exact]
+                found[find_column(column.name, [n for n in free if n not in found])] = column
+        return found
 
     def inputs(self, x: Any) -> Tensor:
         """Encode raw rows as float64, (N, num_features).
@@ -138,14 +143,10 @@ class Preprocessing:
 
     def _select(self, frame: DataFrame) -> list[tuple[Column, Series]]:
         """Pair each used column with its values in `frame`."""
-        exact = {column.name for column in self.columns}
-        pairs = []
-        for column in self.used:
-            free = [name for name in frame if str(name) == column.name or str(name) not in exact]
-            values = frame[find_column(column.name, free)]
-            if not self.fill_gaps:
+        pairs = [(column, frame[name]) for name, column in self.match(frame.columns).items()]
+        if not self.fill_gaps:
+            for column, values in pairs:
                 _refuse_gaps(values, column.name, "Drop such rows, or learn with fill_gaps=True.")
-            pairs.append((column, values))
         return pairs
 
 

@@ -1,0 +1,211 @@
+"""A declared data set, cut into training, validation and test rows."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from pyrobnn.data import named
+from pyrobnn.data.columns import label, listing
+from pyrobnn.data.declared import HELD_OUT, Data
+from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.data.shifts import crop_and_flip, rotate
+from pyrobnn.data.tables import Table, read_inputs, read_table
+from pyrobnn.errors import DataError
+from pyrobnn.seeds import derive
+
+Pair = tuple[Any, Any]  # (DataFrame, Series) as the table has them, or (images, labels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """The parts of a data set, in the forms that `fit` and the diagnostics take.
+
+    Attributes:
+        ood: Out-of-distribution inputs by name.
+        sizes: Values for the size arguments of built-in networks, such as `in_features`.
+        preprocessing: A table's encoding, learned from the training rows; None for images.
+        normalization: The shift and scale, each (C, 1, 1), that images in [0, 1] went through.
+        notes: Sentences on how the data was read.
+    """
+
+    train: Pair
+    valid: Pair | None
+    test: Pair
+    ood: dict[str, Any]
+    task: str
+    sizes: dict[str, int]
+    preprocessing: Preprocessing | None = None
+    normalization: tuple[Tensor | float, Tensor | float] = (0.0, 1.0)
+    notes: tuple[str, ...] = ()
+
+    def rotated(self, degrees: float) -> Pair:
+        """Return the test rows with their images rotated."""
+        if degrees == 0:
+            return self.test
+        return self._on_pixels(lambda x: rotate(x, degrees), self.test[0]), self.test[1]
+
+    def augmented(self, batch_size: int) -> DataLoader:
+        """Return a shuffling loader of training images, cropped and mirrored afresh each time."""
+
+        def collate(rows: list[Pair]) -> Pair:
+            x, y = default_collate(rows)
+            return self._on_pixels(crop_and_flip, x), y
+
+        return DataLoader(TensorDataset(*self.train), batch_size, shuffle=True, collate_fn=collate)
+
+    def _on_pixels(self, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Apply `change` to the original pixels, so that what it pads with is black."""
+        shift, scale = self.normalization
+        return (change(x * scale + shift) - shift) / scale
+
+
+def load_split(data: Data, split: int, folder: Path | None = None, *, test: bool = True) -> Split:
+    """Load `data` and cut its split number `split`. Without `test`, a table keeps every row."""
+    if data.has_images:
+        return _split_images(data, split, folder)
+    if data.is_file:
+        table = read_table(Path(data.source), data.target, data)
+    else:
+        table = named.named_table(data.source, folder)
+    return _split_table(table, data, split, folder, test)
+
+
+def _split_table(table: Table, data: Data, split: int, folder: Path | None, test: bool) -> Split:
+    classify = table.task == "classification"
+    if data.classes and not classify:
+        raise DataError(f"'classes' needs a classification task, but {data.name} is regression.")
+    labels = table.y.map(label).to_numpy(str) if classify else np.zeros(len(table.y))
+    rows = np.arange(len(labels))
+    if data.source in named.UCI:
+        test_rows = named.standard_test_rows(data.source, split, len(rows), folder)
+    elif test:
+        count = max(2, round((data.test_fraction or 0.2) * len(rows)))
+        test_rows = _sample(rows, labels, count, split, "test", spare=True)
+    else:
+        test_rows = rows[:0]
+    parts = _parts(data, split, labels, np.setdiff1d(rows, test_rows), test_rows)
+    if len(parts["train"]) < 2 or (test and len(parts["test"]) < 2):
+        raise DataError(f"{data.name} has {len(rows)} rows, too few to both train and test on.")
+    pairs = {part: (table.x.iloc[rows], table.y.iloc[rows]) for part, rows in parts.items()}
+    learned = Preprocessing.learn(*pairs["train"], table.task, fill_gaps=data.missing == "fill")
+    ood: dict[str, pd.DataFrame] = {}
+    for name in data.ood:
+        x = pairs[name][0] if name == HELD_OUT else read_inputs(Path(name), learned, data)[0]
+        ood[Path(name).stem] = x.iloc[: data.test_rows]
+    return Split(
+        train=pairs["train"],
+        valid=pairs.get("valid"),
+        test=pairs["test"],
+        ood=ood,
+        task=table.task,
+        sizes={
+            "in_features": learned.num_features,
+            "out_features": len(learned.classes) if learned.classes else 1,
+        },
+        preprocessing=learned,
+        notes=table.notes,
+    )
+
+
+_images = functools.lru_cache(maxsize=3)(named.named_images)
+
+
+def _split_images(data: Data, split: int, folder: Path | None) -> Split:
+    images = _images(data.source, folder)
+    labels, rows = images.y.numpy().astype(str), np.arange(len(images.y))
+    parts = _parts(data, split, labels, rows[: images.num_train], rows[images.num_train :])
+    classes = images.y[parts["train"]].unique()
+    pixels = {part: images.x[rows] / 255 for part, rows in parts.items()}
+    _, channels, height, width = images.x.shape
+    for name in set(data.ood) - {HELD_OUT}:
+        other = _images(name, folder)
+        rows = np.arange(other.num_train, len(other.y))
+        rows = _sample(rows, other.y.numpy(), data.test_rows, split, "ood")
+        pixels[name] = _resized(other.x[rows] / 255, channels, (height, width))
+    normalization: tuple[Any, Any] = (0.0, 1.0)
+    if data.normalize:
+        scale, shift = torch.std_mean(pixels["train"], dim=(0, 2, 3), keepdim=True)
+        normalization = shift[0], scale[0]
+        pixels = {part: x.sub_(shift).div_(scale) for part, x in pixels.items()}
+    pairs = {p: (pixels[p], torch.searchsorted(classes, images.y[r])) for p, r in parts.items()}
+    return Split(
+        train=pairs["train"],
+        valid=pairs.get("valid"),
+        test=pairs["test"],
+        ood={name: pixels[name] for name in data.ood},
+        task="classification",
+        sizes={
+            "in_features": channels * height * width,
+            "out_features": len(classes),
+            "in_channels": channels,
+            "image_size": height,
+            "num_classes": len(classes),
+        },
+        normalization=normalization,
+    )
+
+
+def _resized(x: Tensor, channels: int, size: tuple[int, int]) -> Tensor:
+    if x.shape[1] != channels:
+        x = x.mean(1, keepdim=True).repeat(1, channels, 1, 1)
+    if x.shape[2:] != size:
+        x = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
+    return x
+
+
+def _parts(
+    data: Data, split: int, labels: np.ndarray, train: np.ndarray, test: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Return the row numbers of each part. Every class that is kept has a training row."""
+    parts = {}
+    if data.classes:
+        wanted, known = [label(name) for name in data.classes], sorted(set(labels.tolist()))
+        kept = np.isin(labels, wanted)
+        if set(wanted) - set(known) or len(set(wanted)) < 2:
+            raise DataError(
+                f"'classes' must name two or more of the classes of {data.name} "
+                f"({listing(known, 20)}), not {listing(wanted, 20)}."
+            )
+        if HELD_OUT in data.ood:
+            parts[HELD_OUT] = _sample(test[~kept[test]], labels, data.test_rows, split, "ood")
+            if not len(parts[HELD_OUT]):
+                raise DataError(f"'classes' leaves no test row of {data.name} to be held out.")
+        train, test = train[kept[train]], test[kept[test]]
+    if data.valid_fraction:
+        count = max(1, round(data.valid_fraction * len(train)))
+        parts["valid"] = _sample(train, labels, count, split, "valid", spare=True)
+        train = np.setdiff1d(train, parts["valid"])
+    if data.train_rows:
+        surplus = max(0, len(train) - data.train_rows)
+        train = np.setdiff1d(train, _sample(train, labels, surplus, split, "train", spare=True))
+    return {"train": train, "test": _sample(test, labels, data.test_rows, split, "rows"), **parts}
+
+
+def _sample(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    count: int | None,
+    split: int,
+    purpose: str,
+    spare: bool = False,
+) -> np.ndarray:
+    """Draw `count` of `rows`, each label in proportion. `spare` leaves a row of every label."""
+    if count is None:
+        return rows
+    random = np.random.default_rng(derive(split, "split", purpose))
+    rank = np.empty(len(rows))  # each label's rows lie evenly over [0, 1), in a random order
+    for value in np.unique(labels[rows]):
+        members = random.permutation(np.flatnonzero(labels[rows] == value))
+        rank[members] = (np.arange(len(members)) + random.random()) / len(members)
+        if spare:
+            rank[members[-1]] = np.inf
+    chosen = np.argsort(rank)[: min(count, np.isfinite(rank).sum())]
+    return np.sort(rows[chosen])

@@ -1,0 +1,224 @@
+import csv
+import gzip
+import importlib.util
+import io
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.data.sheets import csv_text
+from pyrobnn.data.tables import TableOptions, read_inputs, read_table
+from pyrobnn.errors import DataError, PyroBNNError
+
+CLEAN = """\
+city,day,size,price
+Köln,2024-01-31,1250.5,-3.25
+Oslo,2024-02-01,80,4.5
+Köln,2024-02-03,0.125,7
+"""
+EXPECTED = {
+    "city": ["Köln", "Oslo", "Köln"],
+    "day": list(pd.to_datetime(["2024-01-31", "2024-02-01", "2024-02-03"])),
+    "size": [1250.5, 80, 0.125],
+    "price": [-3.25, 4.5, 7],
+}
+GERMAN = """\
+city;day;size;price
+Köln;31.01.2024;1.250,5;-3,25 €
+Oslo;01.02.2024;80;4,50 €
+Köln;03.02.2024;0,125;7 €
+"""
+AMERICAN = """\
+"city", "day", "size", "price"
+"Köln" ,1/31/24,"1,250.50",($3.25)
+ Oslo,2/1/24,'80,$4.50
+KÖLN,"Feb 3, 2024",12.5%,$7
+"""
+SAVED = {
+    "clean": CLEAN.encode(),
+    "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": CLEAN.replace("\n", "\r").encode(),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "unmarked utf-16": CLEAN.encode("utf-16-be"),
+    "spaces": CLEAN.replace(",", "   ").encode(),
+    "separator hint": ("sep=|\n" + CLEAN.replace(",", "|")).encode(),
+    "german": GERMAN.encode("cp1252"),
+    "american": AMERICAN.encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "titles": ("price,,,\nExported:,today,,\n,,,\n" + CLEAN).encode(),
+    "empty rows": CLEAN.replace("\n", ",,\n\n").encode(),
+    "footers": (CLEAN + "Total,,1330.625,8.25\nSource: a survey\n").encode(),
+    "repeated names": CLEAN.replace("Oslo", "city,day,size,price\nOslo").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, target="price", **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(path, target, TableOptions(**options))
+
+    return read
+
+
+def columns(table):
+    return table.x.join(table.y).to_dict("list")
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_reads_the_same(read, name):
+    assert columns(read(SAVED[name], " PRICE")) == EXPECTED
+
+
+def test_the_unusual_is_stated(read):
+    notes = " ".join(read(SAVED["german"]).notes)
+    for fact in ("Windows-1252", "semicolons", "day/month/year", "decimal mark in 'size', 'price'"):
+        assert fact in notes
+    assert "line 5, 6" in " ".join(read(SAVED["footers"]).notes)
+
+
+def test_xlsx_is_read_from_the_sheet_with_the_target(read):
+    pytest.importorskip("openpyxl")
+    book = io.BytesIO()
+    with pd.ExcelWriter(book) as writer:
+        pd.DataFrame({"about": ["a", "b"]}).to_excel(writer, sheet_name="cover")
+        pd.DataFrame(EXPECTED).to_excel(writer, sheet_name="rows", index=False, startrow=2)
+    table = read(book.getvalue())
+    assert columns(table) == EXPECTED and "only 'rows'" in table.notes[0]
+
+
+def test_parquet(read):
+    pytest.importorskip("pyarrow")
+    assert columns(read(pd.DataFrame(EXPECTED).set_index("day").to_parquet())) == EXPECTED
+
+
+@pytest.mark.parametrize(("start", "library"), [(b"PAR1", "pyarrow"), (b"PK\3\4", "openpyxl")])
+def test_a_missing_library_is_named(read, monkeypatch, start, library):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(DataError, match=f"pip install {library}"):
+        read(start)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("a,price\n", "no rows below"),
+        ("1,2\n3,4\n", "Line 1 holds numbers"),
+        ("a,prize\n1,2\n", "no column 'price'. Did you mean 'prize'"),
+        ("a,a,price\n1,2,3\n", "'a' twice"),
+        ("a,price\n1,2\n1,5,3\n4,5\n", "Line 3 has 3 cells"),
+        ('a,price\n1,2\n"3,4\n5,6\n', "quotation mark from line 3"),
+        ("a,price\n1,2\n\n3 kg,4\n5,6\n", "'a' has '3 kg' in line 4"),
+        ("a,price\n1,2\n1e999,4\n", "'1e999' in line 3"),
+        ("a,price\n$1,2\n€3,4\n", "mixes currencies"),
+        ("a;price\n1,5;2\n2,5;3\n3.5;4\n", "'3.5' in line 4"),
+        ("a,price\n2024-01-31,1\n2024-02-31,2\n", "'2024-02-31' in line 3"),
+        ("a,price\n31/01/2024,1\n01/31/2024,2\n", "'31/01/2024' in line 2"),
+        ("a,b,price\n1,2,3\n4,n/a,6\n", "'b' has no value in line 3.*--missing"),
+        ("a,price\n1,2024-01-01\n2,2024-01-02\n", "holds dates"),
+        (gzip.compress(CLEAN.encode())[:30], "Cannot read"),
+        (b"\xd0\xcf\x11\xe0\x00\x01\x02", "Save it as CSV"),
+    ],
+)
+def test_faults_are_named(read, content, message):
+    with pytest.raises(DataError, match=f"table.csv: .*{message}"):
+        read(content)
+
+
+def test_what_is_ambiguous_needs_an_option(read):
+    for content in ('a,price\n"1,234",1\n5,2\n', "a;price\n1.234;1\n5;2\n"):
+        with pytest.raises(DataError, match=r"line 2, which could be.*--decimal"):
+            read(content)
+        assert {read(content, decimal=mark).x.iloc[0, 0] for mark in ".,"} == {1.234, 1234}
+    assert read("a;price\n1.234;1,5\n5;2\n").x.iloc[0, 0] == 1234
+    dates = "a,price\n01/02/2024,1\n03/04/2024,2\n"
+    with pytest.raises(DataError, match="--dates"):
+        read(dates)
+    assert [read(dates, dates=order).x.iloc[0, 0].month for order in ("dmy", "mdy")] == [2, 1]
+
+
+def test_options_for_columns_and_encodings(read):
+    content = "зона,код,шум,price\nNA,1,x,1\nEU,2,1,2\nEU,2,2,3\n".encode("cp1251")
+    table = read(content, encoding="cp1251", category=["зона", "код"], ignore=["шум"])
+    assert table.x.to_dict("list") == {"зона": ["NA", "EU", "EU"], "код": ["1", "2", "2"]}
+
+
+def test_gaps_are_dropped_or_kept_for_filling(read):
+    content = "a,price\n1,2.5\n,3\n4,\n5,6\n"
+    dropped, filled = read(content, missing="drop"), read(content, missing="fill")
+    assert list(dropped.x.index) == [2, 5] and list(filled.x.index) == [2, 3, 5]
+    assert "1 of 3 rows have a gap in 'a', the first in line 3. They are dropped." in dropped.notes
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "hint"),
+    [
+        ([0.5, 1.5, 2], "regression", False),
+        (["cat", "dog"], "classification", False),
+        ([-1, 1], "classification", False),
+        ([0, 1, 2], "classification", True),
+        ([3, 4, 5, 6, 7, 8], "regression", True),
+        (range(30), "regression", False),
+    ],
+)
+def test_the_task_is_inferred_and_doubt_is_stated(read, values, task, hint):
+    table = read("a,price\n" + "".join(f"1,{value}\n" for value in values) * 2)
+    assert table.task == task and ("--task" in table.notes[-1]) == hint
+
+
+def test_a_given_task_must_suit_the_target(read):
+    assert read("a,price\n1,3\n2,5\n3,8\n", task="classification").task == "classification"
+    with pytest.raises(DataError, match="line 2 has 'low'"):
+        read("a,price\n1,low\n2,high\n", task="regression")
+    with pytest.raises(DataError, match="too many for classes"):
+        read("a,price\n" + "".join(f"1,{n}.5\n" for n in range(30)), task="classification")
+
+
+def test_rows_to_predict_are_read_as_in_training(read, tmp_path):
+    table = read("Zone,size,price\n01,1,1\nB,2,2\nNA,3,4\n", category=["zone"])
+    learned = Preprocessing.learn(table.x, table.y, "regression")
+    (tmp_path / "new.csv").write_text("price,SIZE,zone\nunknown,3,NA\n,1,01\n")
+    x, cells, _ = read_inputs(tmp_path / "new.csv", learned, TableOptions())
+    assert learned.inputs(x).tolist() == learned.inputs(table.x)[[2, 0]].tolist()
+    assert list(cells["price"]) == ["unknown", ""]
+
+
+def test_written_text_cannot_run_as_a_formula(read):
+    names = ["=1+1", "@SUM(A1)", "-cmd", "+x", "plain"]
+    text = csv_text(pd.DataFrame({"=name": names, "price": [-1.5, 2, 3, 4, 5], "n": "-2"}))
+    rows = list(csv.reader(io.StringIO(text)))
+    assert [row[0] for row in rows] == ["'=name", "'=1+1", "'@SUM(A1)", "'-cmd", "'+x", "plain"]
+    assert rows[1][1:] == ["-1.5", "-2"]
+    assert list(read(text).x["=name"]) == names
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    rows=st.lists(st.tuples(*[st.floats(-1e12, 1e12)] * 2), min_size=2, max_size=6),
+    separator=st.sampled_from(",;\t|"),
+    decimal=st.sampled_from(".,"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_numbers_survive_any_dialect(tmp_path_factory, rows, separator, decimal, encoding):
+    path = tmp_path_factory.getbasetemp() / "dialect.csv"
+    frame = pd.DataFrame([(0.5, 0.5), *rows], columns=["a", "b"])
+    frame.to_csv(path, sep=separator, decimal=decimal, encoding=encoding, index=False)
+    assert columns(read_table(path, "b", TableOptions())) == frame.to_dict("list")
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.text('ab10,,;\n\n"./-:( %', max_size=30), st.sampled_from(["", "a,b\n1,2\n3,4\n"]))
+def test_any_text_is_read_or_refused_with_our_error(tmp_path_factory, text, start):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_text(start + text)
+    try:
+        table = read_table(path, "b", TableOptions())
+    except PyroBNNError as error:
+        assert str(path) in str(error)
+    else:
+        assert len(table.x) == len(table.y) >= 2 and table.y.notna().all()
