@@ -1,0 +1,208 @@
+"""What every structure of curvature, and the Gaussian covariance built on it, offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn.curvature.jacobians import Jacobian, times
+from pyrobnn.curvature.layout import BlockLayout
+from pyrobnn.curvature.linearization import Linearization, wants_graph
+from pyrobnn.curvature.memory import budget, slices
+from pyrobnn.curvature.tape import Tape
+from pyrobnn.data.inputs import Inputs
+from pyrobnn.errors import IncompatibleError, SettingError
+from pyrobnn.settings import check_positive
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The part of a linearised prediction that no prior precision or scale changes.
+
+    Attributes:
+        curvature: The curvature that made it.
+        mean: The network's output, (N, *O).
+        parts: For each run of rows, its Jacobians in the form that the structure needs.
+    """
+
+    curvature: "Curvature"
+    mean: Tensor
+    parts: list[Any]
+
+
+class Curvature(ABC):
+    """An approximation of the generalised Gauss-Newton matrix G = Σ_n J_nᵀ H_n J_n.
+
+    Attributes:
+        structure: "full", "diag", "kron" or "lowrank".
+        layout: The blocks and their flat order.
+        dtype: The network's dtype, which results take. Factorisations are in float64.
+        device: The network's device.
+        diagonal_blocks: The names of the blocks that "kron" could not factor, and for which it
+            holds the diagonal of G. Other structures have none.
+    """
+
+    diagonal_blocks: tuple[str, ...] = ()
+
+    def __init__(
+        self, structure: str, layout: BlockLayout, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.structure, self.layout, self.dtype, self.device = structure, layout, dtype, device
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return what `restore_curvature` needs; its docstring gives the format."""
+        marker = torch.zeros(0, dtype=self.dtype, device=self.device)
+        return {name: value.contiguous() for name, value in self._tensors().items()} | {
+            "dtype": marker
+        }
+
+    def covariance(self, prior_precision: Tensor, scale: float = 1.0) -> "Covariance":
+        """Return Σ = (scale · G + diag(prior precision))⁻¹, given one precision for each block."""
+        check_positive("The scale of the curvature", float(scale), zero=True)
+        precision = torch.as_tensor(prior_precision, dtype=torch.float64).detach().to(self.device)
+        count = len(self.layout.blocks)
+        if precision.shape != (count,) or not (precision.isfinite() & (precision > 0)).all():
+            raise SettingError(
+                f"The prior precision must be {count} positive numbers, one for each block, "
+                f"not {precision.tolist()}."
+            )
+        return self._covariance(precision.clone(), float(scale))
+
+    def project(self, lin: Linearization, x: Inputs) -> Projection:
+        """Do the network's share of predicting at `x`, for any number of `Covariance.moments`.
+
+        The result grows with the rows: by a row's features for a last layer, and by K times its
+        layers' outputs, or their weights if those are fewer, otherwise.
+        """
+        means, parts = [], []
+        for tape in self._tapes(lin, x):
+            means.append(tape.output)
+            parts.append(self._project(tape.jacobians()))
+        return Projection(self, torch.cat(means), parts)
+
+    def _tapes(self, lin: Linearization, x: Inputs) -> Iterator[Tape]:
+        if list(lin.layout.shapes.items()) != list(self.layout.shapes.items()):
+            raise IncompatibleError("The curvature belongs to other blocks than the linearisation.")
+        return lin.tapes(x, width=self._width(), graph=wants_graph(x))
+
+    def _width(self) -> int:
+        """How many numbers a prediction holds for each output of a row."""
+        return 0
+
+    @abstractmethod
+    def _tensors(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _covariance(self, precision: Tensor, scale: float) -> "Covariance": ...
+
+    @abstractmethod
+    def _project(self, jacobians: Sequence[Jacobian]) -> Any: ...
+
+
+class Covariance(ABC):
+    """Σ = (scale · G + diag(prior precision))⁻¹, over the flat weights.
+
+    The moments are those of the linearised network, f(x) ~ N(f(mode, x), J Σ Jᵀ). They are
+    differentiable in `x` when grad mode is on and `x` requires grad. They come in the network's
+    dtype unless `dtype` names another. Ask for float64 to take differences of logits under a
+    tiny prior precision δ: their common variance, which grows as 1/δ, swamps float32.
+    """
+
+    def __init__(self, curvature: Curvature) -> None:
+        self.curvature = curvature
+
+    @property
+    @abstractmethod
+    def logdet_precision(self) -> Tensor:
+        """ln det Σ⁻¹, a float64 scalar."""
+
+    @abstractmethod
+    def block_traces(self) -> Tensor:
+        """Return the trace of Σ within each block, (blocks,) in float64."""
+
+    def variances(self) -> Tensor:
+        """Return the diagonal of Σ, (P,)."""
+        return self._variances().to(self.curvature.dtype)
+
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Return `n` draws from N(0, Σ), of shape (n, P)."""
+        curvature, size = self.curvature, self.curvature.layout.size
+        source = curvature.device if generator is None else generator.device
+        draws = torch.randn(n, size, dtype=curvature.dtype, device=source, generator=generator)
+        draws = draws.to(curvature.device)
+        for run in slices(n, 8 * size, budget(curvature.device)):
+            draws[run] = self._colour(draws[run].double())
+        return draws
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        """Return Σ v for each of `vectors` (V, P)."""
+        return self._multiply(vectors.double()).to(self.curvature.dtype)
+
+    def moments(
+        self, projected: Projection, *, diagonal: bool = False, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `output_moments` would for the inputs behind `projected`."""
+        if projected.curvature is not self.curvature:
+            raise IncompatibleError("The projection was made by another curvature.")
+        spreads = [self._finish(part, diagonal, dtype) for part in projected.parts]
+        return projected.mean.to(spreads[0].dtype), torch.cat(spreads)
+
+    def output_moments(
+        self,
+        lin: Linearization,
+        x: Inputs,
+        *,
+        diagonal: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's mean (N, *O) and covariance (N, K, K), or variances (N, K)."""
+        means, spreads = [], []
+        for tape in self.curvature._tapes(lin, x):
+            parts = (
+                self.curvature._project(tape.jacobians(units))
+                for units in tape.identity(split=diagonal)
+            )
+            spreads.append(torch.cat([self._finish(p, diagonal, dtype) for p in parts], dim=1))
+            means.append(tape.output)
+        return torch.cat(means).to(spreads[0].dtype), torch.cat(spreads)
+
+    def joint_moments(
+        self, lin: Linearization, x: Inputs, *, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the mean (N, *O) and the covariance (N·K, N·K) across rows, rows outermost."""
+        curvature, layout = self.curvature, self.curvature.layout
+        means, runs = [], []
+        for tape in curvature._tapes(lin, x):
+            means.append(tape.output)
+            runs.append([part.compact().double() for part in tape.jacobians()])
+        strips = []
+        for mean, parts in zip(means, runs, strict=True):
+            each = 8 * mean[0].numel() * layout.size
+            for rows in slices(len(mean), each, budget(curvature.device)):
+                dense = layout.from_matrices([part.take(rows).dense() for part in parts])
+                matrices = layout.to_matrices(self._multiply(dense.flatten(0, 1)))
+                strips.append(torch.cat([times(other, matrices).flatten(0, 1) for other in runs]))
+        joint, dtype = torch.cat(strips, dim=1), dtype or curvature.dtype
+        return torch.cat(means).to(dtype), ((joint + joint.T) / 2).to(dtype)
+
+    def _finish(self, part: Any, diagonal: bool, dtype: torch.dtype | None) -> Tensor:
+        spread = self._spread(part, diagonal)
+        spread = spread.clamp_min(0) if diagonal else (spread + spread.mT) / 2
+        return spread.to(dtype or self.curvature.dtype)
+
+    @abstractmethod
+    def _variances(self) -> Tensor: ...
+
+    @abstractmethod
+    def _multiply(self, vectors: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _colour(self, noise: Tensor) -> Tensor:
+        """Multiply by a root of Σ that does not depend on an eigensolver's choice of basis."""
+
+    @abstractmethod
+    def _spread(self, part: Any, diagonal: bool) -> Tensor:
+        """Return J Σ Jᵀ in float64 for one part of a projection."""

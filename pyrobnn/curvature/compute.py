@@ -1,0 +1,172 @@
+"""Compute a curvature of a chosen structure from data, and say beforehand what it will take."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pyrobnn.curvature.base import Curvature
+from pyrobnn.curvature.blockwise import BlockwiseCurvature, BlockwiseSum
+from pyrobnn.curvature.full import FullCurvature, FullSum
+from pyrobnn.curvature.ggn import GGN, Batches
+from pyrobnn.curvature.hessians import OutputHessian
+from pyrobnn.curvature.lanczos import lanczos, lanczos_numbers
+from pyrobnn.curvature.linearization import Linearization
+from pyrobnn.curvature.lowrank import LowRankCurvature
+from pyrobnn.data.inputs import Inputs, num_rows
+from pyrobnn.errors import DataError, DivergenceError
+from pyrobnn.network import Block
+from pyrobnn.settings import check_choice, check_count
+
+STRUCTURES = ("full", "diag", "kron", "lowrank")
+DEFAULT_RANK = 100
+
+
+def compute_curvature(
+    structure: str,
+    lin: Linearization,
+    batches: Batches,
+    hessian: OutputHessian,
+    *,
+    mc_samples: int | None = None,
+    rank: int | None = None,
+    generator: torch.Generator | None = None,
+    on_output: Callable[[Tensor], object] | None = None,
+) -> Curvature:
+    """Approximate G = Σ_n J_nᵀ H_n J_n. Memory does not grow with the number of rows.
+
+    Every structure takes one pass over the data, except "lowrank" on too many weights to hold
+    G. That takes up to ten, with exact products whatever `mc_samples` is.
+
+    Args:
+        structure: "full", "diag" (G's exact diagonal), "kron" (KFAC for each block that allows
+            it, else its diagonal) or "lowrank" (G's top eigenpairs).
+        lin: The linearised network.
+        batches: Returns a fresh iterable over batches of inputs.
+        hessian: The output Hessians H.
+        mc_samples: Replace each H_n by this many random columns, for a backward pass each.
+            `None` is exact, at about one backward pass for each output.
+        rank: The most eigenpairs that "lowrank" keeps; by default 100.
+        generator: The source of randomness for `mc_samples` and "lowrank".
+        on_output: Called with the outputs (n, *O) of successive runs of rows, once for each row.
+
+    Raises:
+        DataError: If there are no rows.
+        DivergenceError: If the curvature is not finite.
+    """
+    check_choice("structure", structure, STRUCTURES)
+    for label, value in (("mc_samples", mc_samples), ("rank", rank)):
+        if value is not None:
+            check_count(label, value)
+    layout, dtype, device = lin.layout, lin.mode.dtype, lin.mode.device
+    rank = min(layout.size, rank or DEFAULT_RANK)
+    if generator is None:
+        generator = torch.Generator(device).manual_seed(0)
+
+    def summed(kind: str) -> dict[str, Tensor]:
+        total: FullSum | BlockwiseSum | None = None
+        for x in _with_rows(batches):
+            found = lin.survey(x)
+            if total is None and kind == "full":
+                total = FullSum(layout, device)
+            elif total is None:
+                total = BlockwiseSum(layout, found.factored if kind == "kron" else ())
+            width = 0 if kind != "full" else layout.size * (1 if found.head else 4)
+            for tape in lin.tapes(x, columns=mc_samples, width=width):
+                if mc_samples is None:
+                    columns = hessian.root(tape.output)
+                else:
+                    columns = hessian.sample(tape.output, mc_samples, generator)
+                for index, some in enumerate(columns.split(tape.max_columns)):
+                    total.add(tape.jacobians(some), new_rows=index == 0)
+                if on_output is not None:
+                    on_output(tape.output)
+        assert total is not None
+        return _finite(total.tensors())
+
+    with torch.inference_mode(False), torch.no_grad():
+        if structure in ("diag", "kron"):
+            return BlockwiseCurvature(structure, layout, dtype, summed(structure))
+        if structure == "full":
+            return FullCurvature(layout, dtype, summed("full")["matrix"])
+        if _holds_matrix(layout.blocks):
+            matrix = summed("full")["matrix"]
+            pairs = lanczos(
+                lambda vectors: vectors @ matrix,
+                layout.size,
+                rank,
+                dtype=matrix.dtype,
+                device=device,
+                generator=generator,
+            )
+            return LowRankCurvature(layout, dtype, *pairs)
+        if on_output is not None:
+            for x in _with_rows(batches):
+                on_output(lin.output(x))
+        pairs = lanczos(
+            GGN(lin, lambda: _with_rows(batches), hessian).multiply,
+            layout.size,
+            rank,
+            tolerance=0.01,
+            max_steps=8,
+            dtype=dtype,
+            device=device,
+            generator=generator,
+        )
+        return LowRankCurvature(layout, dtype, *pairs)
+
+
+def memory_needed(
+    structure: str, blocks: Sequence[Block], dtype: torch.dtype, rank: int | None = None
+) -> int:
+    """Estimate the peak bytes of computing a curvature and using its covariance.
+
+    The network and a step's activations, which follow a budget of their own, are not counted.
+    """
+    check_choice("structure", structure, STRUCTURES)
+    size, item = sum(block.size for block in blocks), dtype.itemsize
+    if structure == "full":  # G, its eigenvectors, and a solver's workspace or two roots
+        return 5 * 8 * size**2
+    if structure == "lowrank":
+        rank = min(size, rank or DEFAULT_RANK)
+        kept = rank * size * (item + 3 * 8) + 8 * (len(blocks) + 3) * rank**2
+        if _holds_matrix(blocks):
+            return max(kept, 8 * (2 * size**2 + lanczos_numbers(size, rank)))
+        return max(kept, item * lanczos_numbers(size, rank))
+    diagonal = size * (3 * 8 + 3 * item)
+    if structure == "diag":
+        return diagonal
+    squares = [
+        side**2
+        for block in blocks
+        if block.kind in ("linear", "conv", "embedding")
+        for side in block.matrix_shape[block.kind == "embedding" :]
+    ]
+    return diagonal + sum(squares) * (2 * 8 + item) + 3 * 8 * max(squares, default=0)
+
+
+def _holds_matrix(blocks: Sequence[Block]) -> bool:
+    """Whether "lowrank" forms G, which takes one pass and is quick for a lone dense layer."""
+    lone = len(blocks) == 1 and blocks[0].kind == "linear"
+    return sum(block.size for block in blocks) <= (8192 if lone else 2048)
+
+
+def _with_rows(batches: Batches) -> Iterator[Inputs]:
+    empty = True
+    for x in batches():
+        if num_rows(x):
+            empty = False
+            yield x
+    if empty:
+        raise DataError("Curvature needs at least one row of data.")
+
+
+def _finite(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    for key, tensor in tensors.items():
+        if not tensor.sum().isfinite():
+            block = key.partition("/")[2]
+            raise DivergenceError(
+                f"The curvature{f' of {block!r}' if block else ''} is not finite. Check the "
+                f"weights and inputs for NaN or huge values."
+            )
+    return tensors

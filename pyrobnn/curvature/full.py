@@ -1,0 +1,143 @@
+"""The whole P × P curvature."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pyrobnn.curvature.base import Covariance, Curvature
+from pyrobnn.curvature.jacobians import Factored, Jacobian, times
+from pyrobnn.curvature.layout import BlockLayout
+from pyrobnn.curvature.memory import slices
+
+_PANEL = 128
+
+
+class FullSum:
+    """Adds up JᵀJ in float64. Only the upper triangle is computed, in the order of [W, b]."""
+
+    def __init__(self, layout: BlockLayout, device: torch.device) -> None:
+        self._layout = layout
+        self._upper = torch.zeros(layout.size, layout.size, dtype=torch.float64, device=device)
+
+    def add(self, jacobians: Sequence[Jacobian], *, new_rows: bool) -> None:
+        """Add some columns of some rows."""
+        part = jacobians[0]
+        if len(jacobians) == 1 and isinstance(part, Factored) and part.inputs.shape[-1] == 1:
+            self._add_dense_layer(part.grads[..., 0].double(), part.inputs[..., 0].double())
+            return
+        rows = torch.cat([part.dense().flatten(2) for part in jacobians], dim=-1)
+        rows = rows.flatten(0, 1).double()
+        for run in slices(self._layout.size, 1, _PANEL):
+            self._upper[run, run.start :].addmm_(rows[:, run].T, rows[:, run.start :])
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the symmetric matrix in the flat order."""
+        layout, matrix = self._layout, self._upper.triu_()
+        matrix += matrix.triu(1).T
+        indices = torch.arange(layout.size, device=matrix.device).split(layout.block_sizes)
+        order = layout.from_matrices(
+            [part.view(b.matrix_shape) for part, b in zip(indices, layout.blocks, strict=True)]
+        )
+        return {"matrix": matrix[order[:, None], order]}
+
+    def _add_dense_layer(self, grads: Tensor, inputs: Tensor) -> None:
+        """Add Σ_n (Σ_c g gᵀ) ⊗ a aᵀ, which is C times cheaper than going through J."""
+        by_row = grads.permute(2, 0, 1).contiguous()
+        outer, columns = (by_row @ by_row.mT).permute(1, 2, 0).contiguous(), len(inputs)
+        for row, start in enumerate(range(0, self._layout.size, columns)):
+            weighted = (outer[row, row:, None] * inputs).flatten(0, 1)
+            self._upper[start : start + columns, start:].addmm_(inputs, weighted.T)
+
+
+class FullCurvature(Curvature):
+    """The structure "full".
+
+    Equal prior precisions share one eigendecomposition of G, after which each costs O(P).
+    Unequal ones cost a Cholesky factorisation each.
+    """
+
+    def __init__(self, layout: BlockLayout, dtype: torch.dtype, matrix: Tensor) -> None:
+        super().__init__("full", layout, dtype, matrix.device)
+        self.matrix = matrix.double()
+
+    @cached_property
+    def eigen(self) -> tuple[Tensor, Tensor, Tensor]:
+        """G's eigenvalues, its eigenvectors as columns, and each block's share of each."""
+        with torch.inference_mode(False):
+            values, vectors = torch.linalg.eigh(self.matrix)
+            return values.clamp_min(0), vectors, self.layout.block_sums(vectors.square())
+
+    def _width(self) -> int:
+        return 4 * self.layout.size
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"matrix": self.matrix}
+
+    def _covariance(self, precision: Tensor, scale: float) -> Covariance:
+        return _FullCovariance(self, precision, scale)
+
+    def _project(self, jacobians: Sequence[Jacobian]) -> list[Jacobian]:
+        return [part.compact() for part in jacobians]
+
+
+class _FullCovariance(Covariance):
+    """Σ = RᵀR, where the root R comes from eigenvectors or from a Cholesky factor."""
+
+    def __init__(self, curvature: FullCurvature, precision: Tensor, scale: float) -> None:
+        super().__init__(curvature)
+        self._layout = curvature.layout
+        self._cholesky: Tensor | None = None
+        self._shares: Tensor | None = None
+        self._prior = prior = self._layout.spread(precision)
+        if (precision == precision[0]).all():
+            values, self._vectors, self._shares = curvature.eigen
+            self._whitened = 1 + scale * values / prior
+            return
+        matrix = curvature.matrix * scale
+        matrix.diagonal().add_(prior)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed:
+            self._cholesky = factor
+            return
+        # Rounding in G outweighs the prior: whiten by the prior, and clamp the eigenvalues.
+        values, self._vectors = torch.linalg.eigh(matrix / prior.sqrt() / prior.sqrt()[:, None])
+        self._whitened = values.clamp_min(1)
+
+    @cached_property
+    def logdet_precision(self) -> Tensor:
+        if self._cholesky is not None:
+            return 2 * self._cholesky.diagonal().log().sum()
+        return self._whitened.log().sum() + self._prior.log().sum()
+
+    def block_traces(self) -> Tensor:
+        if self._shares is not None:
+            return self._shares @ (self._whitened * self._prior).reciprocal()
+        return self._layout.block_sums(self._variances())
+
+    @cached_property
+    def _root(self) -> Tensor:
+        with torch.inference_mode(False):
+            if self._cholesky is None:
+                return (self._vectors.T * self._whitened.rsqrt()[:, None]).div_(self._prior.sqrt())
+            eye = torch.diag(torch.ones_like(self._prior))
+            return torch.linalg.solve_triangular(self._cholesky, eye, upper=False)
+
+    @cached_property
+    def _root_matrices(self) -> list[Tensor]:
+        with torch.inference_mode(False):
+            return [matrix.contiguous() for matrix in self._layout.to_matrices(self._root)]
+
+    def _variances(self) -> Tensor:
+        return self._root.square().sum(0)
+
+    def _multiply(self, vectors: Tensor) -> Tensor:
+        return vectors @ self._root.T @ self._root
+
+    def _colour(self, noise: Tensor) -> Tensor:
+        return (noise @ self._vectors if self._cholesky is None else noise) @ self._root
+
+    def _spread(self, part: list[Jacobian], diagonal: bool) -> Tensor:
+        half = times([jacobian.double() for jacobian in part], self._root_matrices)
+        return half.square().sum(-1) if diagonal else half @ half.mT

@@ -1,0 +1,247 @@
+"""One block's share of a Jacobian, in three forms with the same operations.
+
+Each form stands for J of shape (N, C, rows, columns): for N data rows and C cotangents, the
+gradient with respect to the block's matrix [W, b].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from pyrobnn.curvature.memory import budget, slices
+
+
+@dataclass(frozen=True)
+class Dense:
+    """J itself, of shape (N, C, rows, columns)."""
+
+    values: Tensor
+
+    def dense(self) -> Tensor:
+        """Return J."""
+        return self.values
+
+    def take(self, run: slice) -> "Dense":
+        """Return J for a run of the data rows."""
+        return Dense(self.values[run])
+
+    def compact(self) -> "Dense":
+        """Return the form that takes the least memory."""
+        return self
+
+    def double(self) -> "Dense":
+        """Return J in float64."""
+        return Dense(self.values.double())
+
+    def rotate(self, left: Tensor | None, right: Tensor | None) -> "Dense":
+        """Return leftᵀ J right, where `None` is the identity."""
+        values = self.values if right is None else self.values @ right
+        return Dense(values if left is None else (values.mT @ left).mT)
+
+    def square_sum(self) -> Tensor:
+        """Return Σ_n Σ_c J², of shape (rows, columns)."""
+        return self.values.square().sum((0, 1))
+
+    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
+        """Return Σ_ij J_cij weights_ij J_dij in float64: (N, C, C), or its diagonal (N, C)."""
+        return _gram(self.values.flatten(2), weights.flatten(), diagonal)
+
+    def times(self, matrices: Tensor) -> Tensor:
+        """Return the inner products with matrices (V, rows, columns), of shape (N, C, V)."""
+        return self.values.flatten(2) @ matrices.flatten(1).T
+
+    def combine(self, coefficients: Tensor) -> Tensor:
+        """The transpose of `times`: turn (N, C, V) into (V, rows, columns)."""
+        return torch.tensordot(coefficients, self.values, dims=([0, 1], [0, 1]))
+
+
+@dataclass(frozen=True)
+class Factored:
+    """J_nc = Σ_t g_nct a_ntᵀ, for a linear map applied at T positions of each row.
+
+    Features lead, so that rotations and Gram matrices are single matrix products. The methods
+    are those of `Dense`.
+
+    Attributes:
+        grads: The gradients g at the layer's output, (rows, C, N, T). Where all data rows have
+            the same, as at a final layer, the axis N may have length one.
+        inputs: The layer's inputs or patches a, with a one for the bias, (columns, N, T).
+    """
+
+    grads: Tensor
+    inputs: Tensor
+
+    def dense(self) -> Tensor:
+        grads = self._every_row()
+        rows, count, size, positions = grads.shape
+        left = grads.reshape(rows * count, size, positions).transpose(0, 1)
+        right = self.inputs.permute(1, 2, 0)
+        product = left * right if positions == 1 else left @ right
+        return product.unflatten(1, (rows, count)).transpose(1, 2)
+
+    def take(self, run: slice) -> "Factored":
+        return Factored(self._every_row()[:, :, run], self.inputs[:, run])
+
+    def compact(self) -> "Dense | Factored":
+        rows, count, _, positions = self.grads.shape
+        columns = len(self.inputs)
+        if count * rows * columns < positions * (count * rows + columns):
+            return Dense(self.dense().contiguous())
+        return self
+
+    def double(self) -> "Factored":
+        return Factored(self.grads.double(), self.inputs.double())
+
+    def rotate(self, left: Tensor | None, right: Tensor | None) -> "Dense | Factored":
+        rows, count, _, positions = self.grads.shape
+        columns = len(self.inputs)
+        if count * rows * columns * (rows + columns) < positions * (count * rows**2 + columns**2):
+            return Dense(self.dense()).rotate(left, right)
+        return Factored(_rotate(self.grads, left), _rotate(self.inputs, right))
+
+    def square_sum(self) -> Tensor:
+        if self.grads.shape[-1] > 1:
+            parts = (piece.square_sum() for _, piece in self._pieces())
+            return sum(parts, next(parts))
+        return self._every_row().square().sum(1).flatten(1) @ self.inputs.square().flatten(1).T
+
+    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
+        if self.grads.shape[-1] != 1:
+            return torch.cat([piece.gram(weights, diagonal) for _, piece in self._pieces()])
+        spread = (self.inputs[..., 0].square().T @ weights.T).double()
+        grads = self.grads[..., 0].permute(2, 1, 0).double().contiguous()
+        if diagonal and len(grads) == 1:
+            return spread @ grads[0].square().T
+        return _gram(grads, spread[:, None], diagonal)
+
+    def times(self, matrices: Tensor) -> Tensor:
+        if self._cheaper_dense(len(matrices)):
+            return torch.cat([piece.times(matrices) for _, piece in self._pieces()])
+        grads, parts = self._by_row(), []
+        for run in self._runs(len(matrices)):
+            moved = self.inputs.flatten(1).T @ matrices[run].flatten(0, 1).T
+            moved = moved.view(*self.inputs.shape[1:], *matrices[run].shape[:2])
+            parts.append(grads @ moved.transpose(1, 2).flatten(2).mT)
+        return torch.cat(parts, dim=-1)
+
+    def combine(self, coefficients: Tensor) -> Tensor:
+        if self._cheaper_dense(coefficients.shape[-1]):
+            parts = (piece.combine(coefficients[run]) for run, piece in self._pieces())
+            return sum(parts, next(parts))
+        grads, inputs, totals = self._by_row(), self.inputs.flatten(1).T, []
+        rows, positions = len(self.grads), self.grads.shape[-1]
+        for run in self._runs(coefficients.shape[-1]):
+            mixed = (coefficients[..., run].mT @ grads).unflatten(2, (positions, rows))
+            totals.append(torch.tensordot(mixed.transpose(1, 2).flatten(0, 1), inputs, ([0], [0])))
+        return torch.cat(totals)
+
+    def _every_row(self) -> Tensor:
+        return self.grads.expand(-1, -1, self.inputs.shape[1], -1)
+
+    def _by_row(self) -> Tensor:
+        return self.grads.permute(2, 1, 3, 0).flatten(2).contiguous()
+
+    def _cheaper_dense(self, vectors: int) -> bool:
+        # Multiply-adds, with a pass through memory counted as 16 of them.
+        _, count, _, positions = self.grads.shape
+        columns = len(self.inputs)
+        factored = vectors * positions * (columns + count + 16)
+        return count * columns * (vectors + positions + 16) < factored
+
+    def _runs(self, vectors: int) -> list[slice]:
+        each = len(self.grads) * self.inputs[0].nbytes
+        return slices(vectors, 4 * each, budget(self.grads.device))
+
+    def _pieces(self) -> Iterator[tuple[slice, Dense]]:
+        grads = self._every_row()
+        each = len(grads) * grads.shape[1] * len(self.inputs) * grads.element_size()
+        for run in slices(grads.shape[2], each, budget(grads.device)):
+            yield run, Dense(self.take(run).dense())
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """J_nc = Σ_t e(id_nt) g_nctᵀ, for an embedding table. The methods are those of `Dense`.
+
+    Attributes:
+        grads: The gradients g at the looked-up vectors, (N, C, T, width); zero at padding.
+        ids: The table's rows that were looked up, (N, T).
+        counted: Which positions are not padding, (N, T).
+        tokens: The number of rows in the table.
+    """
+
+    grads: Tensor
+    ids: Tensor
+    counted: Tensor
+    tokens: int
+
+    def dense(self) -> Tensor:
+        return self._scatter(self.ids, self.tokens)
+
+    def take(self, run: slice) -> "Lookup":
+        return Lookup(self.grads[run], self.ids[run], self.counted[run], self.tokens)
+
+    def compact(self) -> "Lookup":
+        return self
+
+    def double(self) -> "Lookup":
+        return replace(self, grads=self.grads.double())
+
+    def rotate(self, left: Tensor | None, right: Tensor | None) -> "Dense | Lookup":
+        if left is not None:
+            return Dense(self.dense()).rotate(left, right)
+        return self if right is None else replace(self, grads=self.grads @ right)
+
+    def square_sum(self) -> Tensor:
+        squares = self._merged().square().sum(1).flatten(0, 1)
+        table = squares.new_zeros(self.tokens, squares.shape[-1])
+        return table.index_add_(0, self.ids.flatten(), squares)
+
+    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
+        return _gram(self._merged().flatten(2), weights[self.ids].flatten(1)[:, None], diagonal)
+
+    def times(self, matrices: Tensor) -> Tensor:
+        grads = self.grads.flatten(2)
+        looked_up = (matrices[run][:, self.ids] for run in self._runs(len(matrices)))
+        return torch.cat([grads @ part.flatten(2).permute(1, 2, 0) for part in looked_up], dim=-1)
+
+    def combine(self, coefficients: Tensor) -> Tensor:
+        tables = self.grads.new_zeros(coefficients.shape[-1], self.tokens, self.grads.shape[-1])
+        for run in self._runs(len(tables)):
+            mixed = torch.einsum("ncv,nctw->vntw", coefficients[..., run], self.grads)
+            tables[run].index_add_(1, self.ids.flatten(), mixed.flatten(1, 2))
+        return tables
+
+    def _runs(self, vectors: int) -> list[slice]:
+        return slices(vectors, 2 * self.grads[:, 0].nbytes, budget(self.grads.device))
+
+    def _merged(self) -> Tensor:
+        """Move the gradients of a token that a row repeats to one of its positions."""
+        ordered, order = self.ids.sort()
+        first = order.gather(1, torch.searchsorted(ordered, self.ids.contiguous()))
+        return self._scatter(first, self.ids.shape[1])
+
+    def _scatter(self, index: Tensor, size: int) -> Tensor:
+        zeros = self.grads.new_zeros(*self.grads.shape[:2], size, self.grads.shape[-1])
+        return zeros.scatter_add(2, index[:, None, :, None].expand_as(self.grads), self.grads)
+
+
+Jacobian: TypeAlias = Dense | Factored | Lookup
+
+
+def times(jacobians: Sequence[Jacobian], matrices: Sequence[Tensor]) -> Tensor:
+    """Return J v, (N, C, V), from each block's Jacobian and its (V, rows, columns) share of v."""
+    products = (part.times(matrix) for part, matrix in zip(jacobians, matrices, strict=True))
+    return sum(products, next(products))
+
+
+def _rotate(features: Tensor, basis: Tensor | None) -> Tensor:
+    return features if basis is None else (basis.T @ features.flatten(1)).view(features.shape)
+
+
+def _gram(values: Tensor, weights: Tensor, diagonal: bool) -> Tensor:
+    weighted = values * weights
+    return ((weighted * values).sum(-1) if diagonal else weighted @ values.mT).double()

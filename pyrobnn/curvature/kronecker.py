@@ -1,0 +1,62 @@
+"""The algebra of one block's curvature, rows ⊗ columns, in its factors' eigenbases."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Eigenbasis:
+    """A matrix (U ⊗ V) diag(values) (U ⊗ V)ᵀ that acts on m × n matrices, flattened by rows.
+
+    Adding a multiple of the identity only shifts `values`, so inverses and roots of
+    scale · rows ⊗ columns + δ I are exact, and no factor is damped.
+
+    Attributes:
+        left: U, (m, m), or `None` for the identity.
+        right: V, (n, n), or `None` for the identity.
+        values: The eigenvalues, (m, n).
+    """
+
+    left: Tensor | None
+    right: Tensor | None
+    values: Tensor
+
+    @classmethod
+    def of_factors(cls, rows: Tensor, columns: Tensor) -> "Eigenbasis":
+        """Decompose rows ⊗ columns in float64. A factor with one axis is a diagonal matrix."""
+        (row_values, left), (column_values, right) = decompose(rows), decompose(columns)
+        return cls(left, right, torch.outer(row_values, column_values))
+
+    def apply(self, spectrum: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply (..., m, n) by the matrix with these eigenvectors and eigenvalues `spectrum`."""
+        rotated = _between(self.left, matrices, self.right, transpose=True)
+        return _between(self.left, spectrum * rotated, self.right)
+
+    def diagonal(self, spectrum: Tensor) -> Tensor:
+        """Return the diagonal, as (m, n), of the matrix that `apply` multiplies by."""
+        left, right = (None if basis is None else basis**2 for basis in (self.left, self.right))
+        return _between(left, spectrum, right)
+
+
+def decompose(matrix: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the float64 eigenvalues, clamped at zero, and eigenvectors of a PSD matrix.
+
+    A tensor with one axis is a diagonal matrix, and has `None` for eigenvectors.
+    """
+    if matrix.ndim == 1:
+        return matrix.double().clamp_min(0), None
+    values, vectors = torch.linalg.eigh(matrix.double())
+    return values.clamp_min(0), vectors
+
+
+def _between(
+    left: Tensor | None, matrices: Tensor, right: Tensor | None, *, transpose: bool = False
+) -> Tensor:
+    """Return left · matrices · rightᵀ, or with `transpose` leftᵀ · matrices · right."""
+    if right is not None:
+        matrices = matrices @ (right if transpose else right.T)
+    if left is not None:
+        matrices = (left.T if transpose else left) @ matrices
+    return matrices

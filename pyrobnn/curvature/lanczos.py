@@ -1,0 +1,108 @@
+"""The top eigenpairs of a positive semi-definite matrix that is known by its products."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pyrobnn.errors import DivergenceError
+from pyrobnn.settings import check_count
+
+_BLOCKS_KEPT = 4
+
+
+def lanczos(
+    multiply: Callable[[Tensor], Tensor],
+    size: int,
+    rank: int,
+    *,
+    tolerance: float | None = None,
+    max_steps: int = 50,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Find the largest eigenpairs of G by block Lanczos with full reorthogonalisation.
+
+    The block is a little wider than `rank`, so a repeated eigenvalue is found as often as it is
+    wanted. The start is G times noise, which keeps G's kernel out of the basis. The basis holds
+    four blocks at most, and then restarts from its best Ritz vectors.
+
+    Args:
+        multiply: Maps vectors (V, size) to their products with G.
+        size: The order of G.
+        rank: How many pairs to find.
+        tolerance: Stop once ‖G u − λ u‖ ≤ tolerance · λ for each pair. The default is the
+            square root of the dtype's machine epsilon.
+        max_steps: Stop after this many calls of `multiply` beyond the first in any case. The
+            pairs are then Ritz pairs, whose values are too low if anything.
+        dtype: The dtype that `multiply` takes.
+        device: The device that `multiply` takes.
+        generator: The source of the starting noise.
+
+    Returns:
+        Eigenvalues (k,) in float64, largest first, and orthonormal eigenvectors (k, size).
+        Eigenvalues that rounding cannot tell from zero are left out, so k may be below `rank`.
+    """
+    check_count("rank", rank)
+    check_count("max_steps", max_steps)
+    width, source = _width(size, rank), device if generator is None else generator.device
+    noise = torch.randn(width, size, dtype=dtype, device=source, generator=generator).to(device)
+    eps = torch.finfo(noise.dtype).eps
+    tolerance = eps**0.5 if tolerance is None else tolerance
+    directions, lengths = _directions(_finite(multiply(_directions(noise)[0])))
+    block = directions[lengths > 4 * eps * lengths[0]]
+    basis = noise.new_empty(min(size, _BLOCKS_KEPT * width), size)
+    projected = basis.new_zeros(len(basis), len(basis), dtype=torch.float64)
+    del noise, directions
+    used = 0
+    if not len(block):
+        return projected[0, :0], block
+    for step in range(1, max_steps + 1):
+        start, used = used, used + len(block)
+        basis[start:used] = block
+        known, rest = basis[:used], _finite(multiply(block))
+        overlaps = rest @ known.T
+        projected[start:used, :used] = overlaps  # eigh reads the lower triangle alone
+        rest = torch.addmm(rest, overlaps, known, alpha=-1)
+        rest -= (rest @ known.T) @ known
+        values, ritz = (part.flip(-1) for part in torch.linalg.eigh(projected[:used, :used]))
+        floor = 16 * eps * values[0]
+        count = int((values[:rank] > floor).sum())
+        residuals = (ritz[start:, :count].T.to(rest) @ rest).norm(dim=1)
+        if step == max_steps or (residuals <= tolerance * values[:count] + floor).all():
+            break
+        block, lengths = _directions(rest)
+        block = block[lengths > floor][: size - used]
+        if not len(block):
+            break
+        block = _directions(block - (block @ known.T) @ known)[0]
+        if used + len(block) > len(basis):
+            used = 2 * width
+            basis[:used] = ritz[:, :used].T.to(basis) @ known
+            projected.zero_().diagonal()[:used] = values[:used]
+    return values[:count], ritz[:, :count].T.to(known) @ known
+
+
+def lanczos_numbers(size: int, rank: int) -> int:
+    """Return how many numbers `lanczos` and its products hold at their peak."""
+    return (_BLOCKS_KEPT + 6) * _width(size, rank) * size
+
+
+def _width(size: int, rank: int) -> int:
+    return min(size, rank + max(4, rank // 10))
+
+
+def _directions(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the right singular vectors of a wide matrix as rows, and its singular values."""
+    orthonormal, triangle = torch.linalg.qr(vectors.T)
+    rotation, lengths, _ = torch.linalg.svd(triangle.double())
+    return rotation.T.to(vectors) @ orthonormal.T, lengths
+
+
+def _finite(products: Tensor) -> Tensor:
+    if not products.isfinite().all():
+        raise DivergenceError(
+            "A curvature product is not finite. Check the weights and inputs for NaN or huge values."
+        )
+    return products

@@ -1,0 +1,144 @@
+"""From a watched call and the gradients at its output to each data row's Jacobian."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pyrobnn.curvature.calls import Call
+from pyrobnn.curvature.jacobians import Dense, Factored, Jacobian, Lookup
+from pyrobnn.network import Block
+
+
+@dataclass(frozen=True)
+class RowAxis:
+    """Where the data rows lie among the position axes of a call's output.
+
+    They are the "whole" of an axis, or were flattened into it as its "outer" or "inner" part.
+    """
+
+    axis: int
+    part: Literal["whole", "outer", "inner"]
+
+    def fits(self, positions: Sequence[int], rows: int) -> bool:
+        """Whether position axes of these lengths can hold `rows` rows in this way."""
+        if self.axis >= len(positions):
+            return False
+        length = positions[self.axis]
+        return length == rows if self.part == "whole" else length > rows and length % rows == 0
+
+    def rows_first(self, tensor: Tensor, start: int, rows: int) -> Tensor:
+        """View a tensor whose position axes begin at `start` with the rows at `start`."""
+        axis = start + self.axis
+        if self.part == "inner":
+            return tensor.unflatten(axis, (-1, rows)).movedim(axis + 1, start)
+        return tensor.unflatten(axis, (rows, -1)).movedim(axis, start)
+
+
+class Layer:
+    """A call on a batch of `rows` rows. A single row needs no `axis`: all positions are its own."""
+
+    def __init__(self, call: Call, axis: RowAxis | None, rows: int) -> None:
+        self.call, self._axis, self._rows = call, axis, rows
+
+    def arrange(self, grads: Sequence[Tensor]) -> Tensor:
+        """Stack C tensors of the output's shape as (features, C, N, T)."""
+        views = [self._rows_first(self.call.features_first(grad), 1) for grad in grads]
+        return _flatten_from(torch.stack(views, dim=1), 3)
+
+    def jacobian(self, block: Block, grads: Tensor) -> Jacobian:
+        """Return the Jacobian of one of the call's blocks, given arranged gradients."""
+        call = self.call
+        if block is call.bias or call.kind == "norm":
+            sums = (grads if block is call.bias else grads * self._inputs[:, None]).sum(-1)
+            return Dense(sums.permute(2, 1, 0).unflatten(2, block.matrix_shape))
+        if call.kind == "embedding":
+            ids, padding = self._inputs, call.arguments.get("padding_idx")
+            counted = ids != (-1 if padding is None else padding % block.shape[0])
+            masked = grads.permute(2, 1, 3, 0).contiguous() * counted[:, None, :, None]
+            return Lookup(masked, ids, counted, block.shape[0])
+        groups = call.arguments.get("groups", 1)
+        if groups == 1:
+            return Factored(grads, self._inputs)
+        patches = self._inputs[: len(self._inputs) - (block.bias is not None)]
+        grouped = grads.unflatten(0, (groups, -1)), patches.unflatten(0, (groups, -1))
+        values = torch.einsum("gocnt,gint->ncgoi", *grouped).flatten(2, 3)
+        if block.bias is not None:
+            values = torch.cat([values, grads.sum(-1, keepdim=True).permute(2, 1, 0, 3)], dim=-1)
+        return Dense(values)
+
+    @cached_property
+    def _inputs(self) -> Tensor:
+        """What the weight multiplies, (features, N, T), or an embedding's ids, (N, T)."""
+        call, x = self.call, self.call.arguments["input"]
+        if call.kind == "embedding":
+            return _flatten_from(self._rows_first(x, 0), 1).long()
+        if call.kind == "norm":
+            plain = call.function(**call.arguments | {"weight": None, "bias": None})
+            return self.arrange([plain])[:, 0]
+        view = _patches(call.arguments) if call.kind == "conv" else x.movedim(-1, 0)
+        start = call.arguments["weight"].ndim - 1
+        view = self._rows_first(view, start)
+        features = math.prod(view.shape[:start])
+        assert call.weight is not None
+        inputs = x.new_empty(features + (call.weight.bias is not None), *view.shape[start:])
+        inputs[:features].view(view.shape).copy_(view)
+        inputs[features:] = 1
+        return _flatten_from(inputs, 2)
+
+    def _rows_first(self, tensor: Tensor, start: int) -> Tensor:
+        if self._axis is None:
+            return tensor.unsqueeze(start)
+        return self._axis.rows_first(tensor, start, self._rows)
+
+
+def join(parts: Sequence[Any]) -> Jacobian:
+    """Add up the Jacobians of a block's calls: further calls are further positions."""
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, Factored) for part in parts):
+        grads, inputs = [p.grads for p in parts], [p.inputs for p in parts]
+        return Factored(torch.cat(grads, dim=-1), torch.cat(inputs, dim=-1))
+    if all(isinstance(part, Lookup) for part in parts):
+        return Lookup(
+            torch.cat([part.grads for part in parts], dim=2),
+            torch.cat([part.ids for part in parts], dim=1),
+            torch.cat([part.counted for part in parts], dim=1),
+            parts[0].tokens,
+        )
+    return Dense(sum((part.dense() for part in parts[1:]), parts[0].dense()))
+
+
+def _flatten_from(tensor: Tensor, start: int) -> Tensor:
+    return tensor.reshape(*tensor.shape[:start], math.prod(tensor.shape[start:]))
+
+
+def _patches(arguments: dict[str, Any]) -> Tensor:
+    """View a convolution's input as (channels, *taps, [batch], *output positions)."""
+    x, taps = arguments["input"], arguments["weight"].shape[2:]
+    dims = len(taps)
+
+    def each(name: str, default: int) -> list[int]:
+        value = arguments.get(name, default)
+        values = [value] if isinstance(value, int) else list(value)
+        return values * (dims // len(values))
+
+    dilations = each("dilation", 1)
+    spans = [dilation * (tap - 1) for dilation, tap in zip(dilations, taps, strict=True)]
+    if arguments.get("padding") == "same":
+        pads = [(span // 2, span - span // 2) for span in spans]
+    elif arguments.get("padding") == "valid":
+        pads = []
+    else:
+        pads = [(pad, pad) for pad in each("padding", 0)]
+    if any(after for _, after in pads):
+        x = F.pad(x, [side for pair in reversed(pads) for side in pair])
+    channel = x.ndim - dims - 1
+    for dim, (span, stride) in enumerate(zip(spans, each("stride", 1), strict=True)):
+        x = x.unfold(channel + 1 + dim, span + 1, stride)[..., :: dilations[dim]]
+    return x.movedim((channel, *range(-dims, 0)), tuple(range(dims + 1)))

@@ -1,0 +1,242 @@
+"""A network linearised in some of its weights: outputs, Jacobian products and Jacobians."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from pyrobnn.curvature.function import BlockFunction, gradients, pull_back
+from pyrobnn.curvature.jacobians import times
+from pyrobnn.curvature.memory import budget, slices
+from pyrobnn.curvature.survey import TRIAL_ROWS, Survey, row_size, survey
+from pyrobnn.curvature.tape import Tape
+from pyrobnn.data.inputs import Inputs, map_inputs, named_parts, num_rows, take
+from pyrobnn.errors import DataError
+from pyrobnn.network import Block, Network
+
+Pushed = tuple[Tensor, Tensor]
+
+# One row may go over the budget, or a large layer would crawl column by column.
+_ONE_ROW = 2**28
+
+
+class Linearization:
+    """The network at `weights`, as a function of the parameters of `blocks` only.
+
+    J is the Jacobian of a row's K outputs with respect to those P parameters, as backward-mode
+    autograd defines it. Every method cuts its rows to a memory budget. `output`, `jvp` and
+    `jacobian` are differentiable in `x` when grad mode is on and `x` requires grad.
+
+    Args:
+        network: The network.
+        weights: Overrides of its parameters. They include those of `blocks`; any more stay fixed.
+        blocks: The blocks that vary.
+
+    Attributes:
+        blocks: The blocks that vary.
+        layout: Their flat order: one after another, each its weight and then its bias.
+        mode: Their flat values, (P,).
+    """
+
+    def __init__(
+        self, network: Network, weights: Mapping[str, Tensor], blocks: Sequence[Block]
+    ) -> None:
+        self._function = BlockFunction(network, weights, blocks)
+        self.layout = self._function.layout
+        self.blocks = self.layout.blocks
+        self.mode = self.layout.flatten(self._function.weights)
+        self._survey: Survey | None = None
+        self._pushes = [self._push_forward, self._push_backward_twice, self._push_by_rows]
+        # Each pass reads all the weights, which only pays if the rows' share is larger.
+        stored = sum(weight.nbytes for weight in network.weights.values())
+        self._budget = max(budget(self.mode.device), min(8 * stored, 2**29))
+
+    def output(self, x: Inputs) -> Tensor:
+        """Return the output, (N, *O)."""
+        with self._function.running(grad=wants_graph(x)):
+            return torch.cat([self._function({}, take(x, run)) for run in self._runs(x, 1)])
+
+    def jvp(self, x: Inputs, vectors: Tensor) -> Tensor:
+        """Return J v for each of `vectors` (V, P), of shape (V, N, *O)."""
+        graph = wants_graph(x)
+        x, vectors = x if graph else map_inputs(Tensor.detach, x), vectors.detach()
+        if self.favours_rows(x, len(vectors)):
+            return self._push_by_rows({}, x, vectors, graph)[1]
+        parts = []
+        for run in self._runs(x, 1 + len(vectors)):
+            rows = take(x, run)
+            groups = self._groups(rows, vectors)
+            parts.append(torch.cat([self._push({}, rows, group, graph)[1] for group in groups]))
+        return torch.cat(parts, dim=1)
+
+    def vjp(self, x: Inputs, cotangents: Tensor) -> Tensor:
+        """Return Σ_n J_nᵀ u_n for each of `cotangents` (V, N, *O), of shape (V, P)."""
+        total = self.mode.new_zeros(len(cotangents), self.layout.size)
+        for run in self._runs(x, 2):
+            with self._function.running(grad=True):
+                leaves = self._function.leaves(self.blocks)
+                output = self._function(leaves, take(x, run))
+            total += self._pull(output, leaves, cotangents[:, run])
+        return total
+
+    def jacobian(self, x: Inputs) -> Tensor:
+        """Return the whole Jacobian, (N, K, P). It is for small problems."""
+        tapes = self.tapes(x, width=self.layout.size, graph=wants_graph(x))
+        join = self.layout.from_matrices
+        return torch.cat([join([part.dense() for part in tape.jacobians()]) for tape in tapes])
+
+    def sandwich(
+        self, x: Inputs, vectors: Tensor, middle: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Return Σ_n J_nᵀ middle(output, J v)_n, (V, P), with one forward pass for both sides."""
+        total = torch.zeros_like(vectors)
+        for run in self._runs(x, 2 + len(vectors)):
+            rows, products = take(x, run), []
+            for group in self._groups(rows, vectors):
+                with self._function.running(grad=True):
+                    leaves = self._function.leaves(self.blocks)
+                output, tangents = self._push(leaves, rows, group, False)
+                products.append(self._pull(output, leaves, middle(output.detach(), tangents)))
+            total += torch.cat(products)
+        return total
+
+    def survey(self, x: Inputs) -> Survey:
+        """Return how the network uses its blocks, from a trial run on the first inputs seen."""
+        rows = num_rows(x)
+        if rows == 0:
+            raise DataError("x has no rows.")
+        if self._survey is None or self._survey.rows < min(rows, TRIAL_ROWS):
+            self._survey = survey(self._function, map_inputs(Tensor.detach, x))
+        return self._survey
+
+    def favours_rows(self, x: Inputs, vectors: int) -> bool:
+        """Whether so many products come cheaper from the rows' Jacobians than one by one."""
+        found = self.survey(x)
+        if found.head:
+            return True
+        regular = len(found.watched) == len(self.blocks) and not found.selects
+        return regular and 2 * vectors > found.outputs + 2
+
+    def tapes(
+        self, x: Inputs, *, columns: int | None = None, width: int = 0, graph: bool = False
+    ) -> Iterator[Tape]:
+        """Record forward passes over runs of the rows, in order.
+
+        Args:
+            x: The inputs.
+            columns: How many cotangents each row will get; by default K.
+            width: How many numbers the caller will hold for each row and cotangent.
+            graph: Whether results must be differentiable in `x`.
+        """
+        found = self.survey(x)
+        size = self.mode.element_size() * max(1, row_size(x) / max(1, found.inputs))
+        # A final layer alone keeps no activations, only its inputs.
+        fixed = size * (found.activations / (2 if found.head else 1) + found.patches)
+        each = size * (2 * found.grads + found.outputs + width)
+        if len(found.watched) < len(self.blocks):
+            each += size * found.activations
+        row = fixed + each * (columns or found.outputs)
+
+        def record(rows: Inputs) -> Tape:
+            fit = max(1, int(max(self._budget, _ONE_ROW) / num_rows(rows) // each))
+            return Tape(self._function, found, rows, graph=graph, max_columns=fit)
+
+        for run in slices(num_rows(x), row, 0 if found.selects else self._budget):
+            tape = record(take(x, run))
+            if tape.usable:
+                yield tape
+            else:
+                yield from (record(take(x, slice(i, i + 1))) for i in range(run.start, run.stop))
+
+    def _row_bytes(self, x: Inputs) -> float:
+        found = self.survey(x)
+        growth = max(1, row_size(x) / max(1, found.inputs))
+        return found.activations * growth * self.mode.element_size()
+
+    def _runs(self, x: Inputs, copies: int) -> list[slice]:
+        return slices(num_rows(x), min(copies, 8) * self._row_bytes(x), self._budget)
+
+    def _groups(self, x: Inputs, vectors: Tensor) -> list[Tensor]:
+        runs = slices(len(vectors), num_rows(x) * self._row_bytes(x), self._budget)
+        return [vectors[run] for run in runs]
+
+    def _pull(self, output: Tensor, leaves: dict[str, Tensor], cotangents: Tensor) -> Tensor:
+        with self._function.running(grad=False):
+            grads = (gradients(output, leaves, one.reshape(output.shape)) for one in cotangents)
+            return torch.stack([self.layout.flatten(grad) for grad in grads])
+
+    def _push(self, leaves: dict[str, Tensor], x: Inputs, vectors: Tensor, graph: bool) -> Pushed:
+        """Return the output at `leaves` and J v, by the first route that the network allows."""
+        if not self.survey(x).forward_mode and self._push_forward in self._pushes:
+            self._pushes.remove(self._push_forward)
+        for index, route in enumerate(self._pushes):
+            try:
+                output, tangents = route(leaves, x, vectors, graph)
+            except (RuntimeError, UserWarning) as error:
+                if route == self._pushes[-1] or isinstance(error, torch.OutOfMemoryError):
+                    raise
+            else:
+                del self._pushes[:index]
+                break
+        return output, tangents if graph else tangents.detach()
+
+    def _push_forward(
+        self, leaves: dict[str, Tensor], x: Inputs, vectors: Tensor, graph: bool
+    ) -> Pushed:
+        function = self._function
+        weights = leaves or {name: function.weights[name] for name in self.layout.shapes}
+
+        def push(vector: Tensor) -> Pushed:
+            tangents = self.layout.unflatten(vector)
+            return torch.func.jvp(lambda w: function(w, x), (weights,), (tangents,))[:2]
+
+        with function.running(grad=graph or bool(leaves), transforms=True):
+            if len(vectors) > 1:
+                return torch.vmap(push, out_dims=(None, 0))(vectors)
+            output, tangent = push(vectors[0])
+            return output, tangent[None]
+
+    def _push_backward_twice(
+        self, leaves: dict[str, Tensor], x: Inputs, vectors: Tensor, graph: bool
+    ) -> Pushed:
+        # Jᵀu is linear in u, so its own backward pass multiplies by J.
+        with self._function.running(grad=True, transforms=True):
+            leaves = leaves or self._function.leaves(self.blocks)
+            output = self._function(leaves, x)
+            probe = torch.zeros_like(output, requires_grad=True)
+            pulled = self.layout.flatten(gradients(output, leaves, probe, graph=True))
+            if not _differentiable_twice(pulled):
+                raise RuntimeError("The network has no double backward.")
+            found = [pull_back(pulled, [probe], vector, graph=graph)[0] for vector in vectors]
+            return output, torch.stack([probe.detach() if t is None else t for t in found])
+
+    def _push_by_rows(
+        self, leaves: dict[str, Tensor], x: Inputs, vectors: Tensor, graph: bool
+    ) -> Pushed:
+        matrices, outputs, parts = self.layout.to_matrices(vectors), [], []
+        for tape in self.tapes(x, width=2 * len(vectors), graph=graph):
+            products = [times(tape.jacobians(u), matrices) for u in tape.identity(split=True)]
+            tangents = torch.cat(products, dim=1).movedim(-1, 0)
+            parts.append(tangents.reshape(len(vectors), *tape.output.shape))
+            outputs.append(tape.output)
+        with self._function.running(grad=graph or bool(leaves)):
+            output = self._function(leaves, x) if leaves else torch.cat(outputs)
+        return output, torch.cat(parts, dim=1)
+
+
+def wants_graph(x: Inputs) -> bool:
+    """Whether results for `x` should be differentiable in it."""
+    return torch.is_grad_enabled() and any(p.requires_grad for p in named_parts(x).values())
+
+
+def _differentiable_twice(tensor: Tensor) -> bool:
+    """Look for the error node of `once_differentiable`, which autograd would skip in silence."""
+    seen, stack = set(), [tensor.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            if node.name() == "torch::autograd::Error":
+                return False
+            seen.add(node)
+            stack.extend(following for following, _ in node.next_functions)
+    return True
