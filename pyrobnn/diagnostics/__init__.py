@@ -1,0 +1,21 @@
+"""Judge posteriors: scores, comparisons, ArviZ data, sensitivity sweeps and the HTML report."""
+
+from pyrobnn.diagnostics.comparison import compare
+from pyrobnn.diagnostics.export import to_arviz
+from pyrobnn.diagnostics.plots import plot_calibration, plot_shift
+from pyrobnn.diagnostics.reporting.page import Report, report
+from pyrobnn.diagnostics.scores import evaluate, evaluate_ood
+from pyrobnn.diagnostics.sensitivity import importance, tradeoff
+
+__all__ = [
+    "Report",
+    "compare",
+    "evaluate",
+    "evaluate_ood",
+    "importance",
+    "plot_calibration",
+    "plot_shift",
+    "report",
+    "to_arviz",
+    "tradeoff",
+]

@@ -1,0 +1,109 @@
+"""A posterior as ArviZ data."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pyrobnn.diagnostics import adapter
+from pyrobnn.diagnostics.draws import collect
+from pyrobnn.diagnostics.loo import MIN_DRAWS, untie
+from pyrobnn.diagnostics.metrics import Array, as_array
+from pyrobnn.diagnostics.scores import check_posterior
+from pyrobnn.posterior import Posterior
+from pyrobnn.settings import check_count
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def to_arviz(
+    post: Posterior,
+    data: Any,
+    *,
+    max_rows: int | None = None,
+    num_samples: int | None = None,
+    seed: int = 0,
+) -> Any:
+    """Return a posterior's draws of functions on `data`, in ArviZ's container.
+
+    Chains keep their order. Other methods give one chain of independent draws. A point estimate,
+    or an ensemble of them, is repeated to 100 draws or just over, each with fresh replicates.
+    `az.loo` runs on the result, but it is leave-one-out only if `data` is the training data.
+
+    Args:
+        post: A fitted posterior.
+        data: (x, y), a `Dataset` or a `DataLoader`.
+        max_rows: Keep a random subset of this many rows; the "row" coordinate says which.
+        num_samples: Passed to `post.predictive_draws`, as is `seed`.
+
+    Returns:
+        An `InferenceData` under ArviZ 0.23 and an `xarray.DataTree` under 1.x, with the groups:
+
+        - posterior: "prediction" at up to 100 probes, "total_log_likelihood" and the
+          likelihood's sites, such as "noise_scale". Its attribute "pyrobnn" is the fit's record.
+        - posterior_predictive, observed_data: "y".
+        - log_likelihood: "y", (chain, draw, row), scaled by neither batch size nor temperature.
+        - sample_stats: the sampler's statistics, and "nll", that of each draw alone.
+    """
+    import xarray as xr
+
+    check_posterior(post)
+    if max_rows is not None:
+        check_count("max_rows", max_rows)
+    draws = collect(
+        post,
+        *post.observed(data),
+        max_rows=max_rows,
+        num_samples=num_samples,
+        seed=seed,
+        repeat_to=MIN_DRAWS if num_samples is None else 1,
+    )
+    shape = draws.log_likelihood.shape[:2]
+    # A sampler's statistics belong to its own draws, and do not line up with a subset of them.
+    stats = {name: as_array(value) for name, value in post.sample_stats.items()}
+    stats = {name: value for name, value in stats.items() if value.shape[:2] == shape}
+    stats["nll"] = -draws.log_likelihood.mean(axis=-1)
+    positions = ("row", *(f"y_dim_{axis}" for axis in range(draws.observed.ndim - 1)))
+    by_draw = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
+    by_row = {"row": draws.rows}
+
+    posterior = _group(draws.quantities, by_draw).rename(prediction_dim_0="probe")
+    posterior = posterior.assign_coords(
+        probe=np.arange(len(draws.probe_rows)), probe_row=("probe", draws.probe_rows)
+    )
+    posterior.attrs = {"inference_library": "pyrobnn", "pyrobnn": _record(post)}
+    groups = {
+        "posterior": posterior,
+        "posterior_predictive": xr.Dataset(
+            {"y": (("chain", "draw", *positions), draws.replicated)}, by_draw | by_row
+        ),
+        "log_likelihood": xr.Dataset(
+            {"y": (("chain", "draw", "row"), untie(draws.log_likelihood))}, by_draw | by_row
+        ),
+        "observed_data": xr.Dataset({"y": (positions, draws.observed)}, by_row),
+        "sample_stats": _group(stats, by_draw),
+    }
+    return adapter.container(groups)
+
+
+def _group(variables: Mapping[str, Array], coords: Mapping[str, Array]) -> xr.Dataset:
+    import xarray as xr
+
+    group = xr.Dataset(coords=coords)
+    for name, value in variables.items():
+        name = name.replace("/", ".")  # NetCDF reads a slash as a group
+        group[name] = (*coords, *(f"{name}_dim_{axis}" for axis in range(value.ndim - 2))), value
+    return group
+
+
+def _record(post: Posterior) -> str:
+    # NetCDF attributes cannot hold None, booleans or tables, so the record travels as JSON.
+    record = dataclasses.asdict(post.record) | {"has_chains": post.has_chains}
+    if post.preprocessing is not None:
+        record |= {"target": post.preprocessing.target, "classes": post.preprocessing.classes}
+    return json.dumps(record, default=str)

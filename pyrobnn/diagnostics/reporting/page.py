@@ -1,0 +1,139 @@
+"""Measure the posteriors, gather the sections, and write the page."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pyrobnn.diagnostics import style, verdict
+from pyrobnn.diagnostics.comparison import assess, check_posts, tabulate
+from pyrobnn.diagnostics.reporting import sections
+from pyrobnn.diagnostics.reporting.parts import Evidence, Section
+from pyrobnn.diagnostics.sensitivity import scores
+from pyrobnn.errors import SettingError
+from pyrobnn.files import replacing
+from pyrobnn.posterior import Posterior
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+
+@dataclass(frozen=True)
+class Report:
+    """A written report.
+
+    Attributes:
+        path: The HTML file.
+        table: The table of `compare`; empty if there were no posteriors.
+        verdict: The sentences that open the page.
+    """
+
+    path: Path
+    table: pd.DataFrame = field(repr=False)
+    verdict: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([*self.verdict, f"The full report is in {self.path}."])
+
+
+def report(
+    posts: Mapping[str, Posterior],
+    data: Any,
+    path: str | os.PathLike[str],
+    *,
+    train: Any = None,
+    title: str | None = None,
+    notes: Sequence[str] = (),
+    shifts: Mapping[Any, Any] | None = None,
+    ood: Mapping[str, Any] | None = None,
+    sweep: xr.Dataset | None = None,
+    seed: int = 0,
+) -> Report:
+    """Write one HTML file, needing no network, that says which posterior to trust and why.
+
+    Args:
+        posts: Posteriors of one task, by name. It may be empty if there is a `sweep`.
+        data: Held-out rows: (x, y), a `Dataset` or a `DataLoader`.
+        path: The file to write. An earlier one is replaced only once the new one is whole.
+        train: The rows the posteriors were fitted to, for PSIS-LOO.
+        title: The page's heading.
+        notes: Sentences to show under it.
+        shifts: Shifted test sets, as {angle in degrees, or a name: (x, y)}.
+        ood: Out-of-distribution inputs, as {name: x}.
+        sweep: The result of `diagnostics.sweep`.
+        seed: For predictions that draw at random.
+    """
+    import pandas as pd
+
+    _check(posts, data, shifts, ood, sweep)
+    with replacing(path) as scratch:
+        entries = assess(posts, data, train, seed) if posts else []
+        table = tabulate(entries) if entries else pd.DataFrame()
+        evidence = Evidence(
+            entries, table, style.colors(posts), shifts or {}, ood or {}, sweep, seed
+        )
+        built = _build(evidence)
+        sentences = verdict.headline(entries) if entries else []
+        sentences += [sentence for section in built for sentence in section.sentences]
+        findings = verdict.findings(entries)
+        findings += [finding for section in built for finding in section.findings]
+        html = _render(
+            title=title or ("Which posterior to trust" if posts else "Sensitivity sweep"),
+            notes=[notes] if isinstance(notes, str) else notes,
+            sentences=sentences,
+            methods=[
+                (evidence.method(entry), entry, [f for f in findings if f.name == entry.name])
+                for entry in entries
+            ],
+            sections=built,
+        )
+        scratch.write_text(html, encoding="utf-8", errors="replace")
+    return Report(Path(path), table, [*sentences, *map(str, findings)])
+
+
+def _build(evidence: Evidence) -> list[Section]:
+    from pyrobnn.diagnostics.reporting.figures import page_style
+
+    modules = [
+        importlib.import_module(found.name)
+        for found in pkgutil.iter_modules(sections.__path__, f"{sections.__name__}.")
+    ]
+    with page_style():
+        built = [module.build(evidence) for module in sorted(modules, key=lambda m: m.ORDER)]
+    return [section for section in built if section is not None]
+
+
+def _render(**context: Any) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(context)
+
+
+def _check(posts: Any, data: Any, shifts: Any, ood: Any, sweep: Any) -> None:
+    check_posts(posts)
+    for label, given, form in (("shifts", shifts, "{30: (x, y)}"), ("ood", ood, "{'noise': x}")):
+        if given is not None and not isinstance(given, Mapping):
+            raise SettingError(
+                f"{label} must be a dict such as {form}, not {type(given).__name__}."
+            )
+        if given and not posts:
+            raise SettingError(f"{label} needs posteriors to score, and posts is empty.")
+    if sweep is not None:
+        scores(sweep, "nll")
+    elif not posts:
+        raise SettingError("A report needs posteriors, as {'name': post}, or a sweep.")
+    if posts and data is None:
+        raise SettingError("A report on posteriors needs held-out data, such as (x, y).")

@@ -1,0 +1,107 @@
+"""PSIS-LOO with its Pareto k, or without training rows, the influence of the held-out ones."""
+
+import numpy as np
+
+from pyrobnn.diagnostics.comparison import Entry
+from pyrobnn.diagnostics.loo import MIN_DRAWS, ParetoK
+from pyrobnn.diagnostics.plots import draw_pareto_k
+from pyrobnn.diagnostics.reporting.figures import panel, picture
+from pyrobnn.diagnostics.reporting.parts import (
+    Cell,
+    Evidence,
+    Gallery,
+    Part,
+    Section,
+    Table,
+    Text,
+    number,
+)
+
+ORDER = 50
+
+
+def build(evidence: Evidence) -> Section | None:
+    """Return the section, if there are posteriors."""
+    if not evidence.entries:
+        return None
+    parts = _loo(evidence) if "loo_elpd" in evidence.table else _held_out(evidence)
+    pictures = []
+    for entry in evidence.entries:
+        if (k := _pareto_k(entry)) is not None:
+            ax = panel(evidence.size(2.0))
+            draw_pareto_k(ax, np.arange(len(k.values)), k, evidence.colors[entry.name])
+            pictures.append(picture(ax, f"Pareto k of {entry.name}", evidence.method(entry)))
+    note = (
+        f"Pareto k needs at least {MIN_DRAWS} draws, which point estimates and small ensembles "
+        f"lack. The dashed limit is 0.7, or lower with few draws. A row whose label every draw "
+        f"is certain of has no k."
+    )
+    return Section(
+        "LOO and Pareto k", [*parts, Gallery(pictures, evidence.columns), Text(note, note=True)]
+    )
+
+
+def _loo(evidence: Evidence) -> list[Part]:
+    rows = []
+    for entry in evidence.entries:
+        found = evidence.table.loc[entry.name]
+        doubts = "; ".join(entry.loo_doubts)
+        rows.append(
+            [
+                evidence.method(entry),
+                *(
+                    f"{number(found[value], 1)} ± {number(found[error], 1)}" if entry.loo else "–"
+                    for value, error in (("loo_elpd", "loo_se"), ("loo_elpd_diff", "loo_dse"))
+                ),
+                number(found["p_loo"], 1),
+                f"{abs(found['loo_weight']):.0%}" if entry.loo else "–",
+                *_k_cells(entry),
+                Cell("sound", "good")
+                if not doubts
+                else Cell(f"doubtful: {doubts}", "flag")
+                if entry.loo
+                else Cell(doubts, "words"),
+            ]
+        )
+    columns = ["Method", "LOO elpd", "Behind the best", "p_loo", "Weight"]
+    parts: list[Part] = [
+        Text(
+            "Leave-one-out cross-validation (LOO) estimates from the training rows alone how well "
+            "each would be predicted had it been left out. The elpd is that total log score, and "
+            "higher is better. The estimate fails for rows with a high Pareto k. A low k does not "
+            "vouch for an approximate or tempered posterior: draws that are too narrow score well "
+            "here and poorly on new rows. Where LOO and the ranking differ, trust held-out rows."
+        ),
+        Table([*columns, "Largest k", "Rows over the limit", "Standing"], rows),
+    ]
+    used = int(evidence.table["loo_rows"].max())
+    total = max(entry.post.record.num_data for entry in evidence.entries)
+    if 0 < used < total:
+        parts.append(Text(f"The totals are over {used:,} of {total:,} training rows.", note=True))
+    return parts
+
+
+def _held_out(evidence: Evidence) -> list[Part]:
+    rows = [[evidence.method(entry), *_k_cells(entry)] for entry in evidence.entries]
+    return [
+        Text(
+            "Leave-one-out cross-validation (LOO) needs the rows that the posteriors were fitted "
+            "to. For true LOO, call `report(..., train=(x_train, y_train))`. The ranking above "
+            "does not need it, since its rows are held out already."
+        ),
+        Text(
+            "What follows is not LOO. It is the Pareto k of each held-out row's likelihood across "
+            "the draws. A high k marks a row that few draws explain: it would move the posterior "
+            "if it were added, and a score averaged over draws is noisy there."
+        ),
+        Table(["Method", "Largest held-out k", "Rows over the limit"], rows),
+    ]
+
+
+def _pareto_k(entry: Entry) -> ParetoK | None:
+    return entry.loo.pareto_k if entry.loo else entry.influence
+
+
+def _k_cells(entry: Entry) -> list[str]:
+    k = _pareto_k(entry)
+    return [number(k.largest, 2), f"{k.num_bad:,} of {len(k.values):,}"] if k else ["–", "–"]

@@ -1,0 +1,186 @@
+"""A sensitivity sweep: which hyperparameter matters, curves against shift, and the trade-off."""
+
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from pyrobnn.diagnostics import style
+from pyrobnn.diagnostics.plots import LABELS, draw_curves
+from pyrobnn.diagnostics.reporting.figures import panel, picture
+from pyrobnn.diagnostics.reporting.parts import (
+    WIDTH,
+    Cell,
+    Evidence,
+    Gallery,
+    Heading,
+    Name,
+    Part,
+    Picture,
+    Section,
+    Table,
+    Text,
+    number,
+)
+from pyrobnn.diagnostics.sensitivity import hyperparameters, importance, scores, tradeoff
+
+ORDER = 80
+
+_FRONTIER_ROWS = 8
+_TONE = "#2f6fde"
+
+
+def build(evidence: Evidence) -> Section | None:
+    """Return the section, if a sweep was given."""
+    sweep = evidence.sweep
+    if sweep is None:
+        return None
+    nll, keys = scores(sweep, "nll"), hyperparameters(sweep)
+    settings, shifts = tradeoff(sweep), nll["shift"].values.tolist()
+    second = "ece" if "ece" in sweep else "coverage"
+    effects = {score: importance(sweep, score) for score in ("nll", second) if score in sweep}
+    parts: list[Part] = [
+        Text(
+            f"Settings: {len(settings) // nll.sizes['model']:,}. Test sets: {len(shifts)}. Seeds, "
+            f"which are averaged: {nll.sizes['seed']}. The first test set ({_value(shifts[0])}) "
+            f"measures fit, and any others robustness. These are test scores: choose a setting "
+            f"on other rows before you quote its score."
+        )
+    ]
+    sentences = []
+    for model in nll["model"].values.tolist():
+        own = settings[settings["model"] == model]
+        prefix = f"{model}: " if nll.sizes["model"] > 1 else ""
+        order = list(effects["nll"].loc[model].index) if keys else []
+        if keys:
+            parts += [Heading(Name(f"{prefix}What matters")), *_effects(effects, model)]
+        parts += [
+            Heading(Name(f"{prefix}{'Scores against shift' if len(shifts) > 1 else 'Scores'}")),
+            Text("Each line is one value, averaged over the other hyperparameters.", note=True),
+            Gallery(
+                [
+                    _curves(scores(sweep, score).sel(model=model), key)
+                    for score in effects
+                    for key in order or [None]
+                ],
+                columns=min(4, max(2, len(order))),
+            ),
+            Heading(Name(f"{prefix}{'Fit against robustness' if len(shifts) > 1 else 'Best fit'}")),
+            *_tradeoff(own, order, shifted=len(shifts) > 1),
+        ]
+        sentences += _sentences(model, own, effects["nll"].loc[model] if keys else None, keys)
+    return Section("Sensitivity", parts, sentences=sentences)
+
+
+def _effects(effects: dict[str, pd.DataFrame], model: Any) -> list[Part]:
+    tables = {score: table.loc[model] for score, table in effects.items()}
+    columns = [
+        (f"{LABELS[score]}, {label}", table[key])
+        for score, table in tables.items()
+        for key, label in (("reference", "first test set"), ("shifted", "the others"))
+        if table[key].notna().any()
+    ]
+    rows = [
+        [Name(key), *(number(values[key]) for _, values in columns)] for key in tables["nll"].index
+    ]
+    return [
+        Text(
+            "How far a score moves when one hyperparameter runs through its values and the rest "
+            "are held, on average. The one that matters most is first.",
+            note=True,
+        ),
+        Table(["Hyperparameter", *(label for label, _ in columns)], rows),
+    ]
+
+
+def _curves(values: xr.DataArray, key: str | None) -> Picture:
+    means = values.mean([dim for dim in values.dims if dim not in ("shift", key)])
+    curves = {"all": means} if key is None else {v: means.sel({key: v}) for v in means[key].values}
+    ax = panel((2.9, 2.6))
+    handles = draw_curves(ax, means["shift"].values.tolist(), curves, _colors(list(curves)))
+    ax.set_ylabel(LABELS[str(values.name)])
+    if key is not None:
+        options = {"fontsize": 8, "handlelength": 1.2, "labelspacing": 0.2, "columnspacing": 1}
+        style.legend(ax, handles, [_value(value) for value in curves], **options)
+    title = Name(key) if key else None
+    return picture(ax, f"{LABELS[str(values.name)]} against the shift, by {key}", title)
+
+
+def _tradeoff(settings: pd.DataFrame, keys: list[str], shifted: bool) -> list[Part]:
+    frontier = settings[settings["frontier"]] if shifted else settings.head(_FRONTIER_ROWS)
+    steps = min(len(frontier), _FRONTIER_ROWS)
+    shown = frontier.iloc[[i * (len(frontier) - 1) // max(1, steps - 1) for i in range(steps)]]
+    columns = {"reference": "NLL, first test set"} | (
+        {"shifted": "NLL, the others"} if shifted else {}
+    )
+    rows = [
+        [*(Cell(_value(row[key]), "words") for key in keys), *(number(row[c]) for c in columns)]
+        for _, row in shown.iterrows()
+    ]
+    table = Table([*keys, *columns.values()], rows)
+    if not shifted or not keys:
+        return [table]
+    pictures = []
+    for key in keys[:2]:
+        ax = panel((WIDTH / 2, 3.0))
+        groups = dict(list(settings.groupby(key)))
+        colors = _colors(list(groups))
+        ax.plot(
+            frontier["reference"], frontier["shifted"], color=style.INK, linewidth=0.8, zorder=0
+        )
+        handles = [
+            ax.scatter(group["reference"], group["shifted"], 22, colors[value], alpha=0.8)
+            for value, group in groups.items()
+        ]
+        low, high = settings["reference"].min(), settings["reference"].max()
+        if low > 0 and high > 10 * low:
+            ax.set_xscale("log", subs=[2, 5])
+            for set_formatter in (ax.xaxis.set_major_formatter, ax.xaxis.set_minor_formatter):
+                set_formatter("{x:g}")
+        ax.set(xlabel="NLL on the first test set", ylabel="Mean NLL on the others")
+        style.legend(ax, handles, [_value(value) for value in groups], fontsize=8)
+        pictures.append(picture(ax, f"Fit against robustness, by {key}", Name(f"By {key}")))
+    note = (
+        "Each dot is a setting, and lower left is better. The line joins those that no other "
+        f"beats on both counts; the table lists up to {_FRONTIER_ROWS} of them, from end to end."
+    )
+    return [Text(note, note=True), Gallery(pictures, columns=2), table]
+
+
+def _sentences(
+    model: Any, settings: pd.DataFrame, effects: pd.DataFrame | None, keys: list[str]
+) -> list[str]:
+    best = settings.iloc[0]
+    if effects is None:
+        return [f"The one setting of {model} has an NLL of {best['reference']:.3f}."]
+
+    def described(row: pd.Series) -> str:
+        return ", ".join(f"{key}={_value(row[key])}" for key in keys)
+
+    moves = effects["overall"]
+    first = f"For {model}, {moves.index[0]} moves the NLL by {moves.iloc[0]:.2g} on average"
+    if len(moves) > 1:
+        first = f"For {model}, {moves.index[0]} matters most and {moves.index[-1]} least"
+    sentences = [
+        f"{first}.",
+        f"Its best fit, an NLL of {best['reference']:.3f}, is at {described(best)}.",
+    ]
+    if settings["shifted"].notna().any():
+        robust = settings[settings["frontier"]].iloc[-1]
+        sentences.append(
+            f"That setting is also the most robust, at {best['shifted']:.3f} under shift."
+            if robust.name == best.name
+            else f"Under shift, {described(robust)} lowers the mean NLL from {best['shifted']:.3f} "
+            f"to {robust['shifted']:.3f}, and the fit goes to {robust['reference']:.3f}."
+        )
+    return sentences
+
+
+def _colors(values: list[Any]) -> dict[Any, str]:
+    if any(isinstance(value, str) for value in values):
+        return style.colors(sorted(values))
+    return dict(zip(sorted(values, reverse=True), style.shades(_TONE, len(values)), strict=True))
+
+
+def _value(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

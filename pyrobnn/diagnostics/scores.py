@@ -1,0 +1,127 @@
+"""Score a posterior's predictions on labelled rows, and its doubt on unfamiliar ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyrobnn.diagnostics import metrics
+from pyrobnn.diagnostics.metrics import Array, Reliability, as_array
+from pyrobnn.errors import SettingError
+from pyrobnn.posterior import ClassificationPrediction, Posterior, RegressionPrediction
+
+LEVEL = 0.9
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What is kept of a prediction once it has been scored.
+
+    Attributes:
+        summary: The scores that `evaluate` returns.
+        log_score: The log predictive probability or density of each row.
+        doubt: Per-row measures of uncertainty, by name.
+        reliability: For classification, accuracy against confidence.
+        ranks: For regression, the predictive CDF at each target; uniform if calibrated.
+    """
+
+    summary: dict[str, float]
+    log_score: Array
+    doubt: dict[str, Array]
+    reliability: Reliability | None = None
+    ranks: Array | None = None
+
+
+def evaluate(
+    post: Posterior, data: Any, *, num_samples: int | None = None, seed: int = 0
+) -> dict[str, float]:
+    """Score the posterior predictive on labelled rows.
+
+    Args:
+        post: A fitted posterior.
+        data: (x, y), a `Dataset` or a `DataLoader`.
+        num_samples: Passed to `post.predict`, as is `seed`.
+
+    Returns:
+        "nll", the mean over rows of −log p(y | x), in which a row's outputs or pixels count
+        jointly. Then, as means over every output or pixel: "rmse", "crps", and the "coverage"
+        and "width" of central 90% intervals; or "accuracy", "brier" and "ece".
+    """
+    check_posterior(post)
+    x, y = post.observed(data)
+    return score(post.predict(x, num_samples=num_samples, seed=seed), y).summary
+
+
+def evaluate_ood(
+    post: Posterior, data: Any, x_out: Any, *, num_samples: int | None = None, seed: int = 0
+) -> dict[str, float]:
+    """Measure how well the posterior's doubt tells unfamiliar inputs from familiar ones.
+
+    Args:
+        post: A fitted posterior.
+        data: Held-out rows like the training rows, in any form that `evaluate` takes.
+        x_out: Out-of-distribution inputs, without labels.
+        num_samples: Passed to `post.predict`, as is `seed`.
+
+    Returns:
+        "auroc", "aupr", "fpr95", "mean_in" and "mean_out", each suffixed with a measure of
+        doubt: "_entropy" and "_mutual_information", or for regression "_epistemic_std".
+    """
+    check_posterior(post)
+    inside, outside = (
+        doubt(post.predict(x, num_samples=num_samples, seed=seed))
+        for x in (post.observed(data)[0], x_out)
+    )
+    return detection(inside, outside)
+
+
+def score(prediction: RegressionPrediction | ClassificationPrediction, y: Any) -> Scores:
+    """Score a prediction against numeric targets."""
+    log_score = as_array(prediction.log_prob(y))
+    summary = {"nll": float(-log_score.mean())}
+    if isinstance(prediction, ClassificationPrediction):
+        probs, labels = np.exp(as_array(prediction.log_probs)), as_array(prediction.labels(y))
+        bins = metrics.reliability(probs, labels)
+        summary["accuracy"] = metrics.accuracy(probs, labels)
+        summary["brier"] = metrics.brier(probs, labels)
+        summary["ece"] = bins.ece
+        return Scores(summary, log_score, doubt(prediction), reliability=bins)
+    mean = as_array(prediction.mean)
+    # `log_prob` has checked the shapes, so this can only reconcile (N,) with (N, 1).
+    target = as_array(y).reshape(mean.shape)
+    low, high = map(as_array, prediction.interval(LEVEL))
+    summary["rmse"] = metrics.rmse(mean, target)
+    summary["crps"] = float(as_array(prediction.crps(y)).mean())
+    summary["coverage"] = metrics.coverage(low, high, target)
+    summary["width"] = float((high - low).mean())
+    ranks = as_array(prediction.cdf(y)).reshape(-1)
+    return Scores(summary, log_score, doubt(prediction), ranks=ranks)
+
+
+def doubt(prediction: RegressionPrediction | ClassificationPrediction) -> dict[str, Array]:
+    """Return each measure of uncertainty per row, averaged over its outputs or pixels."""
+    classifies = isinstance(prediction, ClassificationPrediction)
+    names = ("entropy", "mutual_information") if classifies else ("epistemic_std",)
+    values = {name: as_array(getattr(prediction, name)) for name in names}
+    return {name: value.reshape(len(value), -1).mean(axis=1) for name, value in values.items()}
+
+
+def detection(inside: dict[str, Array], outside: dict[str, Array]) -> dict[str, float]:
+    """Return the scores of `evaluate_ood` from the doubt on each side."""
+    result = {}
+    for name in inside:
+        for metric in (metrics.auroc, metrics.aupr, metrics.fpr95):
+            result[f"{metric.__name__}_{name}"] = metric(inside[name], outside[name])
+        result[f"mean_in_{name}"] = float(inside[name].mean())
+        result[f"mean_out_{name}"] = float(outside[name].mean())
+    return result
+
+
+def check_posterior(post: object, label: str = "post") -> None:
+    """Raise unless `post` is a posterior."""
+    if not isinstance(post, Posterior):
+        raise SettingError(
+            f"{label} must be a posterior, as `fit` and `load` return, not a {type(post).__name__}."
+        )

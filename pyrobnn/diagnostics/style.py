@@ -1,0 +1,66 @@
+"""Colours, and names drawn as they are written."""
+
+from __future__ import annotations
+
+import colorsys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+INK, MUTED, FAINT = "#1d2433", "#667085", "#e8ebf0"
+_PALETTE = (
+    "#2f6fde",
+    "#e8790c",
+    "#12986b",
+    "#c2418f",
+    "#7652d6",
+    "#0c9fb8",
+    "#d13b3b",
+    "#9a7b0a",
+    "#5b6b82",
+)
+
+
+def colors(names: Iterable[Any]) -> dict[Any, str]:
+    """Give each name a colour of its own, in order."""
+    return {
+        name: _PALETTE[index] if index < len(_PALETTE) else _hex(index * 0.381966 % 1, 0.42, 0.55)
+        for index, name in enumerate(names)
+    }
+
+
+def shades(color: str, count: int) -> list[str]:
+    """Return `count` tones of a "#rrggbb" colour, from dark to light."""
+    hue, _, saturation = colorsys.rgb_to_hls(*(int(color[i : i + 2], 16) / 255 for i in (1, 3, 5)))
+    return [_hex(hue, 0.2 + 0.54 * i / max(1, count - 1), saturation) for i in range(count)]
+
+
+def literal(name: Any, limit: int = 40) -> str:
+    """Return a name as matplotlib must be given it: no maths, no control codes, not too long."""
+    text = "".join(char if char.isprintable() else " " for char in str(name))
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
+    return text.replace("$", r"\$")
+
+
+def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], **options: Any) -> None:
+    """Add a legend that keeps every name; matplotlib drops those with a leading underscore."""
+    box = ax.legend(handles, ["name"] * len(handles), frameon=False, **options)
+    for text, name in zip(box.get_texts(), names, strict=True):
+        text.set_text(literal(name))
+
+
+def axes(ax: Axes | None) -> Axes:
+    """Return `ax`, or else the axes of a new pyplot figure."""
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def _hex(hue: float, lightness: float, saturation: float) -> str:
+    parts = colorsys.hls_to_rgb(hue, lightness, saturation)
+    return "#" + "".join(f"{round(255 * part):02x}" for part in parts)
