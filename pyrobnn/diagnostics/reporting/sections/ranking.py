@@ -76,13 +76,13 @@ def _comparison(evidence: Evidence) -> list[Part]:
     colors = [evidence.colors[name] for name in table.index]
     ax, heights = adapter.plot_compare(table, (WIDTH / 2, 0.75 + 0.37 * len(table)))
     ax.scatter(-table["elpd_diff"], heights, 60, colors, zorder=5)
-    ax.set_yticks(heights, [style.literal(name, 24) for name in table.index])
+    ax.set_yticks(heights, [style.literal(name, 28) for name in table.index])
     ax.set(title="", ylabel="", xlabel="Total log score, less the best's")
     ax.set_ylim(heights[-1] - (heights[0] - heights[1]) / 2, heights[0] * 1.5 - heights[1] / 2)
     weights = panel((WIDTH / 2, 0.75 + 0.37 * len(table)))
     bars = weights.barh(range(len(table)), table["weight"], 0.55, color=colors)
     weights.bar_label(bars, [f"{abs(weight):.0%}" for weight in table["weight"]], padding=4)
-    weights.set_yticks(range(len(table)), [style.literal(name, 24) for name in table.index])
+    weights.set_yticks(range(len(table)), [style.literal(name, 28) for name in table.index])
     weights.set(xlim=(0, 1.1), ylim=(len(table) - 0.5, -0.5), xlabel="Stacking weight")
     return [
         Heading(Name("ArviZ's comparison")),
