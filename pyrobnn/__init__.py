@@ -1,0 +1,98 @@
+"""Turn any PyTorch network into a Bayesian one.
+
+Names load on first use, so that the command line can start without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pyrobnn.errors import (
+    DataError,
+    DivergenceError,
+    FormatError,
+    IncompatibleError,
+    PyroBNNError,
+    PyroBNNWarning,
+    SettingError,
+)
+
+if TYPE_CHECKING:
+    from pyrobnn import diagnostics, inference
+    from pyrobnn.data.preprocessing import Preprocessing
+    from pyrobnn.inference import fit
+    from pyrobnn.inference.methods import MAP, NUTS, SGHMC, VI, Ensemble, Laplace
+    from pyrobnn.models import (
+        BNN,
+        Bernoulli,
+        Categorical,
+        Frozen,
+        Gaussian,
+        Isotropic,
+        LastLayer,
+        Point,
+    )
+    from pyrobnn.models.nets import MLP, LeNet, ResNet18, WideLeNet
+    from pyrobnn.posterior import Posterior, load
+
+__all__ = [
+    "BNN",
+    "MAP",
+    "MLP",
+    "NUTS",
+    "SGHMC",
+    "VI",
+    "Bernoulli",
+    "Categorical",
+    "DataError",
+    "DivergenceError",
+    "Ensemble",
+    "FormatError",
+    "Frozen",
+    "Gaussian",
+    "IncompatibleError",
+    "Isotropic",
+    "Laplace",
+    "LastLayer",
+    "LeNet",
+    "Point",
+    "Posterior",
+    "Preprocessing",
+    "PyroBNNError",
+    "PyroBNNWarning",
+    "ResNet18",
+    "SettingError",
+    "WideLeNet",
+    "diagnostics",
+    "fit",
+    "inference",
+    "load",
+]
+
+_SUBPACKAGES = ("diagnostics", "inference")
+_HOMES = (
+    "data.preprocessing",
+    "models",
+    "models.nets",
+    "posterior",
+    "inference.methods",
+    "inference",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"pyrobnn.{name}")
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("pyrobnn")
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"pyrobnn.{home}")
+            if name in getattr(module, "__all__", vars(module)):
+                return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module 'pyrobnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

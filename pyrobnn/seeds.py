@@ -15,7 +15,9 @@ def derive(seed: int, *purpose: int | str) -> int:
     return int.from_bytes(digest[:8], "little") >> 1
 
 
-def generator(seed: int, *purpose: int | str, device: torch.device | str = "cpu") -> torch.Generator:
+def generator(
+    seed: int, *purpose: int | str, device: torch.device | str = "cpu"
+) -> torch.Generator:
     """Return a generator on `device` for the stream that `derive` names."""
     return torch.Generator(device=device).manual_seed(derive(seed, *purpose))
 

@@ -49,9 +49,7 @@ def check_choice(label: str, value: object, choices: Iterable[str]) -> None:
         raise SettingError(f"{label} cannot be {value!r}. {suggest(value, choices)}")
 
 
-def check_fields(
-    owner: Any, check: Callable[..., None], *names: str, **arguments: Any
-) -> None:
+def check_fields(owner: Any, check: Callable[..., None], *names: str, **arguments: Any) -> None:
     """Apply `check` to fields of a dataclass. `None` passes only where it is the default."""
     defaults = {field.name: field.default for field in dataclasses.fields(owner)}
     for name in names:

@@ -46,7 +46,9 @@ class Block:
     @property
     def name(self) -> str:
         """The layer's name where the block is its main weight, else the parameter's name."""
-        return self.module if self.module and self.weight == f"{self.module}.weight" else self.weight
+        return (
+            self.module if self.module and self.weight == f"{self.module}.weight" else self.weight
+        )
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

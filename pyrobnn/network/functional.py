@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pyrobnn.data.inputs import Inputs, take
+from pyrobnn.data.inputs import Inputs, num_rows, take
 from pyrobnn.errors import IncompatibleError
 
 
@@ -46,6 +46,8 @@ class Network:
                     slots.append((module._parameters, key))
         self._recurrent = [m for m in self.module.modules() if isinstance(m, nn.RNNBase)]
         self._vectorizes = not self._recurrent
+        fused = (nn.RNNBase, nn.MultiheadAttention)
+        self._fused = any(isinstance(module, fused) for module in self.module.modules())
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -70,16 +72,20 @@ class Network:
                 for table, key in self._slots[name]:
                     replaced.append((table, key, table[key]))
                     table[key] = weight
-            if isinstance(x, Tensor):
-                output = self.module(x)
+            if self._fused:
+                with self._unfused():
+                    output = self._forward(x)
             else:
-                output = self.module(*x) if isinstance(x, tuple) else self.module(**x)
+                output = self._forward(x)
         finally:
             for table, key, own in replaced:
                 table[key] = own
             for layer in self._recurrent:  # they cache the weights of their last call
                 layer._update_flat_weights()
-        return output if isinstance(output, Tensor) else _main_output(output)
+        output = output if isinstance(output, Tensor) else _main_output(output)
+        if output.shape[:1] != (1,) and num_rows(x) == 1:  # the network squeezed its one row away
+            return output.unsqueeze(0)
+        return output
 
     def map(self, weights: Mapping[str, Tensor], x: Inputs, *, split_x: bool = False) -> Tensor:
         """Return the outputs (sets, rows, ...) of weights stacked along a first axis.
@@ -116,6 +122,27 @@ class Network:
             for key, own in self.module.state_dict(keep_vars=True).items()
         }
 
+    def _forward(self, x: Inputs) -> Any:
+        if isinstance(x, Tensor):
+            return self.module(x)
+        return self.module(*x) if isinstance(x, tuple) else self.module(**x)
+
+    @contextmanager
+    def _unfused(self) -> Iterator[None]:
+        """Turn off two inference-only paths that eval mode would take.
+
+        Fused encoders zero the padded positions, so predictions would not be the function that
+        was fitted. cuDNN's recurrent layers have no backward pass in eval mode.
+        """
+        fast, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.backends.cudnn.enabled = cudnn and not self._recurrent
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+            torch.backends.cudnn.enabled = cudnn
+
 
 @contextmanager
 def plain_attention() -> Iterator[None]:
@@ -141,7 +168,9 @@ def _copy(net: nn.Module) -> nn.Module:
 
 
 def _main_output(output: Any) -> Tensor:
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    )
     if isinstance(logits, Tensor):
         return logits
     raise IncompatibleError(

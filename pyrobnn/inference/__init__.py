@@ -1,0 +1,8 @@
+"""Inference: `fit`, its methods, and the Pyro kernels and guides that they run."""
+
+from pyrobnn.inference.fitting import fit
+from pyrobnn.inference.guides.laplace import AutoLaplace
+from pyrobnn.inference.kernels.sghmc import SGHMCKernel
+from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method
+
+__all__ = ["METHODS", "NAMED_METHODS", "AutoLaplace", "Method", "SGHMCKernel", "fit"]

@@ -1,0 +1,97 @@
+"""Checks of a model against its data, made before any training."""
+
+import torch
+from torch import nn
+
+from pyrobnn.data.inputs import check_finite, named_parts, take
+from pyrobnn.data.rows import Rows, digest
+from pyrobnn.errors import DataError, IncompatibleError
+from pyrobnn.models import BNN, Frozen, Isotropic
+from pyrobnn.network.probe import Probe, probe
+
+_OFF_SCALE = 20.0
+
+
+def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
+    """Check every row; return the model bound to them, its probe and the rows' digest."""
+    for name, weight in model.network.weights.items():
+        if not weight.isfinite().all():
+            raise IncompatibleError(f"The network's parameter {name!r} holds NaN or infinity.")
+    if model.network.dtype not in (torch.float32, torch.float64):
+        raise IncompatibleError(
+            f"The network is in {model.network.dtype}, too coarse for inference; call net.float()."
+        )
+    _refuse_batch_statistics(model)
+    model, found = model.bind(*next(rows.batches(2)))
+    return model, found, check_rows(model, rows)
+
+
+@torch.no_grad()
+def check_rows(model: BNN, rows: Rows) -> int:
+    """Raise `DataError` naming the first bad row; return the digest of all rows."""
+    seen, total, output = 0, 0, None
+    for x, y in rows.batches(len(rows) if rows.in_memory else rows.batch_size or 256):
+        check_finite(named_parts(x) | {"y": y}, seen)
+        if output is None or y.ndim > 1:  # targets with positions may change shape by batch
+            output = probe(model.network, take(x, slice(2))).output
+        model.likelihood.check(output, y, seen)
+        seen, total = seen + len(y), total + digest((x, y))
+    return total % 2**64
+
+
+def check_valid(model: BNN, rows: Rows) -> None:
+    """Check validation rows, and say that it was those."""
+    try:
+        check_rows(model, rows)
+    except DataError as error:
+        raise DataError(f"In valid: {error}") from None
+
+
+def scale_warnings(model: BNN, rows: Rows) -> list[str]:
+    """Warn if default priors, which expect unit-scale data, meet data far from it."""
+    if not any(prior == Isotropic() for prior in model.plan.values()):
+        return []
+    x, y = next(rows.batches(len(rows) if rows.in_memory else rows.batch_size or 256))
+    parts = named_parts(x) | ({"y": y.double()} if model.likelihood.task == "regression" else {})
+    sizes = {
+        name: float(part[:: max(1, len(part) // 1000)].square().mean().sqrt())
+        for name, part in parts.items()
+        if part.is_floating_point()
+    }
+    return [
+        f"{name} is of size {size:.3g}, but the default priors and rates expect about 1, so the fit "
+        f"may be poor. Standardise it, or pass preprocessing=Preprocessing.learn(x, y, task)."
+        for name, size in sizes.items()
+        if size > _OFF_SCALE or (name == "y" and 0 < size < 1 / _OFF_SCALE)
+    ]
+
+
+def batch_norm_warnings(model: BNN) -> list[str]:
+    """Warn about batch statistics that were never trained."""
+    norms = {
+        name: module
+        for name, module in model.network.module.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+    }
+    frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}
+    untrained = [
+        name
+        for name, norm in norms.items()
+        if norm.running_mean is not None and not norm.running_mean.any() and name not in frozen
+    ]
+    if not untrained:
+        return []
+    return [
+        f"The BatchNorm layer {untrained[0]!r} has untrained statistics, so it does not normalise. "
+        f"Train first and pass pretrained=True or init=fit(model, data, MAP()), or use GroupNorm."
+    ]
+
+
+def _refuse_batch_statistics(model: BNN) -> None:
+    """Raise on a layer that mixes rows even in eval mode, which breaks a per-row likelihood."""
+    for name, module in model.network.module.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+            raise IncompatibleError(
+                f"The layer {name!r} has track_running_stats=False, so a row's output depends on "
+                f"the rows beside it. Track the statistics, or use GroupNorm or LayerNorm."
+            )

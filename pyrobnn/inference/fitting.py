@@ -1,0 +1,191 @@
+"""The one entry point to inference."""
+
+import math
+import numbers
+import os
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import torch
+
+from pyrobnn import seeds
+from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.errors import IncompatibleError, SettingError, warn
+from pyrobnn.inference import checks
+from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
+from pyrobnn.inference.problem import Problem
+from pyrobnn.models import BNN
+from pyrobnn.network import Network
+from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.base import preprocess
+from pyrobnn.settings import check_count
+
+
+def fit(
+    model: BNN,
+    data: Any,
+    method: Method | None = None,
+    *,
+    seed: int = 0,
+    pretrained: bool = False,
+    init: Posterior | None = None,
+    valid: Any = None,
+    device: torch.device | str | None = None,
+    workers: int = 1,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    preprocessing: Preprocessing | None = None,
+) -> Posterior:
+    """Infer a posterior. The model, Pyro's store and the global random state stay as they were.
+
+    Args:
+        model: A `BNN`.
+        data: `(x, y)` as tensors or arrays, a `Dataset` or a `DataLoader`. `x` may be a tuple of
+            positional inputs or a dict of keyword inputs.
+        method: Such as `Laplace()` or `SGHMC()`. Left out, one is picked and announced.
+        seed: The same seed gives the same posterior, at the same thread and worker count.
+        pretrained: Take the network's weights as the mode: nothing is optimised from scratch.
+        init: Start from another posterior of the same network.
+        valid: Held-out rows, for MAP's early stopping and for tuning Laplace.
+        device: Where to compute. Left out, it is where the network is.
+        workers: Processes to spread chains and ensemble members over.
+        checkpoint: Not available yet; anything but `None` raises.
+        progress: Show a bar, if standard error is a terminal.
+        preprocessing: Takes `data` and `valid` as raw table columns. The posterior keeps it, and
+            so predicts from raw columns in the target's units.
+
+    Raises:
+        DataError: If a row is unusable or the shapes do not match, before any training.
+        IncompatibleError: If the method cannot treat the model, before any training.
+        DivergenceError: If a chain or an optimiser blows up.
+    """
+    started = time.perf_counter()
+    _check_arguments(model, method, seed, pretrained, init, workers)
+    if checkpoint is not None:
+        raise SettingError(
+            "checkpoint= is not available yet. `pyrobnn run` resumes by finished fit."
+        )
+    if preprocessing is not None and (preprocessing.classes is None) != (
+        model.likelihood.task == "regression"
+    ):
+        raise IncompatibleError(f"The preprocessing was not learned for {model.likelihood.task}.")
+    if device is not None:
+        model = _moved(model, device)
+
+    with (
+        seeds.seeded(seed, "fit"),
+        pyro.validation_enabled(False),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        rows = model.rows(preprocess(data, preprocessing))
+        model, found, digest = checks.bind(model, rows)
+        valid_rows = None if valid is None else model.rows(preprocess(valid, preprocessing))
+        if valid_rows is not None:
+            checks.check_valid(model, valid_rows)
+        if init is not None:
+            model = _with_buffers(model, init)
+        problem = Problem(
+            model=model,
+            rows=rows,
+            valid=valid_rows,
+            probe=found,
+            target_shape=_target_shape(model, found.output, next(rows.batches(1))[1]),
+            seed=seed,
+            pretrained=pretrained,
+            points_trained=pretrained,
+            init=init,
+            workers=workers,
+            label=None,
+        )
+        notes: list[str] = []
+        if method is None:
+            method, reason = _choose(problem)
+            notes.append(f"No method was given: chose {type(method).__name__}() because {reason}.")
+            if progress:
+                print(notes[0], file=sys.stderr)
+        method.check(model)
+        if valid is not None and not method.uses_valid:
+            notes.append(f"{type(method).__name__} tunes nothing on valid=.")
+        early = [] if pretrained else checks.scale_warnings(model, rows)
+        for message in early:
+            warn(message)
+        posterior = method.run(replace(problem, label=type(method).__name__ if progress else None))
+
+    record = posterior.record
+    late = [*checks.batch_norm_warnings(posterior.model), *record.warnings]
+    for message in late:
+        warn(message)
+    posterior.preprocessing = preprocessing
+    posterior.record = replace(
+        record,
+        seed=int(seed),
+        num_data=len(rows),
+        data_digest=digest,
+        seconds=time.perf_counter() - started,
+        notes=(*notes, *record.notes),
+        warnings=(*early, *late),
+    )
+    return posterior
+
+
+def _choose(problem: Problem) -> tuple[Method, str]:
+    if not problem.model.random_blocks():
+        return MAP(), "no weight is random"
+    try:
+        Laplace().check(problem.model)
+    except IncompatibleError:
+        return SGHMC(), "Laplace cannot treat these priors"
+    if problem.pretrained:
+        return Laplace(), "the network is already trained"
+    if problem.is_small:
+        return SGHMC(), "the problem is small enough to sample on full batches"
+    return Laplace(), "the problem is too large to sample quickly"
+
+
+def _check_arguments(
+    model: object, method: object, seed: object, pretrained: bool, init: object, workers: object
+) -> None:
+    if not isinstance(model, BNN):
+        raise SettingError(
+            f"fit needs a BNN, not a {type(model).__name__}: BNN(net, likelihood=Gaussian())."
+        )
+    if method is not None and not isinstance(method, Method):
+        raise SettingError(
+            f"method must be like Laplace() or SGHMC(), with the call; got {method!r}."
+        )
+    if not isinstance(seed, numbers.Integral):
+        raise SettingError(f"seed must be a whole number, not {seed!r}.")
+    if init is not None and not isinstance(init, Posterior):
+        raise SettingError(f"init must be a posterior, not a {type(init).__name__}.")
+    if init is not None and pretrained:
+        raise SettingError("pretrained=True and init= both say where to start; give one.")
+    check_count("workers", workers)
+
+
+def _moved(model: BNN, device: torch.device | str) -> BNN:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise SettingError(f"The device {device!r} cannot be used here: {error}") from None
+    return model.replace(network=Network(Network(model.network.module).module.to(device)))
+
+
+def _with_buffers(model: BNN, init: Posterior) -> BNN:
+    """Take over what `init` has besides random weights: buffers and `Point()` weights."""
+    state, own = init.start(0), dict(model.network.module.named_buffers())
+    own |= {name: model.network.weights[name] for name in model.point_names()}
+    return model.with_weights(
+        {n: state[n] for n in own if n in state and state[n].shape == own[n].shape}
+    )
+
+
+def _target_shape(model: BNN, output: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:
+    """Predictions are shaped like the targets, so that `mean - y` cannot broadcast by accident."""
+    if model.likelihood.task == "regression":
+        return tuple(y.shape[1:])
+    shape = model.likelihood.target_shape(output)
+    return () if math.prod(shape) == 1 else shape

@@ -1,0 +1,1 @@
+"""Guides that work under plain `pyro.infer.SVI` and `Predictive`."""

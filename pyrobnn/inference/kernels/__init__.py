@@ -1,0 +1,1 @@
+"""Kernels that work under plain `pyro.infer.MCMC`."""

@@ -1,0 +1,107 @@
+"""A step size from the curvature of the potential and the noise in its gradient."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pyrobnn import seeds
+from pyrobnn.inference.targets import Target
+from pyrobnn.network.functional import plain_attention
+
+_STIFFNESS = 1.0  # ε²λ in the stiffest direction; the dynamics are unstable from about 4
+_EXCESS = 0.02  # the tolerated error in temperature, averaged over directions
+
+
+class StepSizeFinder:
+    """Finds the largest ε at which one chain is both stable and accurate.
+
+    Let λ be the top eigenvalue of the Hessian H of the potential, and V the covariance of a
+    batch's gradient. Stability needs ε²λ < 4 - 2εγ; we keep ε²λ ≤ 1. A direction of curvature h
+    and gradient variance v runs hot by ε²(h / 4 + v / (2εγT)), so we also keep the average of that,
+    from tr H and tr V, within 2%. The first rule binds for networks on full batches, and the
+    second for minibatches and for models with few weights.
+    """
+
+    def __init__(self, target: Target, batch_size: int | None, seed: int, like: Tensor) -> None:
+        self._target = target
+        self._batches = target.batches(batch_size, seeds.generator(seed, "curvature batches"))
+        self._generator = seeds.generator(seed, "curvature probes", device=like.device)
+        self._direction: Tensor | None = None
+        self._exact = True
+        self.evaluations = 0
+
+    def top_eigenvalue(self, position: Tensor) -> float:
+        """Return |λ| at `position`, (size,)."""
+        return self._power_iteration(self._hessian(position)[1], position)
+
+    def find(
+        self, position: Tensor, decay: float | None, friction: float | None, temperature: float
+    ) -> float:
+        """Return ε at `position`, for a fixed εγ (`decay`) or else a fixed γ (`friction`)."""
+        gradient, multiply = self._hessian(position)
+        top = self._power_iteration(multiply, position)
+        signs = torch.empty_like(position).bernoulli_(generator=self._generator) * 2 - 1
+        trace = max(float(signs @ multiply(signs)), top)
+        variance = (
+            float((gradient - self._gradient(position, next(self._batches))).square().sum()) / 2
+        )
+        # Beyond one direction a row, the data leave weights to the prior, where nothing heats up.
+        size = len(position)
+        allowed = _EXCESS * min(size, max(self._target.num_data, 100))
+        # A cold chain would need tiny steps to stay cold; it is held to the error at T = 0.1.
+        heat = variance / (2 * max(temperature, 0.1))
+        if decay is not None:
+            accurate = math.sqrt(allowed / (trace / 4 + heat / decay))
+        else:
+            assert friction is not None
+            linear = heat / friction
+            accurate = min(
+                2 * allowed / (linear + math.sqrt(linear**2 + trace * allowed)), 0.5 / friction
+            )
+        return min(math.sqrt(_STIFFNESS / top), accurate)
+
+    def _power_iteration(self, multiply: Callable[[Tensor], Tensor], position: Tensor) -> float:
+        fresh = torch.empty_like(position).normal_(generator=self._generator)
+        direction = fresh / fresh.norm()
+        if self._direction is not None:
+            direction = self._direction + 0.1 * direction
+        value = 0.0
+        for iteration in range(12):
+            direction = direction / direction.norm()
+            image = multiply(direction)
+            previous, value = value, float(image.norm())
+            if not 0 < value < math.inf:
+                return 1e-12 if value == 0 else math.inf
+            direction = image / value
+            if iteration >= 2 and abs(value - previous) < 0.03 * value:
+                break
+        self._direction = direction
+        return value
+
+    def _gradient(self, position: Tensor, batch: object) -> Tensor:
+        leaf = position.detach().clone().requires_grad_()
+        self.evaluations += 1
+        with torch.enable_grad():
+            return torch.autograd.grad(self._target.potential(leaf, batch), leaf)[0]
+
+    def _hessian(self, position: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return the gradient on the next batch, and the product with that batch's Hessian."""
+        batch, leaf = next(self._batches), position.detach().clone().requires_grad_()
+        with torch.enable_grad(), plain_attention():
+            (gradient,) = torch.autograd.grad(
+                self._target.potential(leaf, batch), leaf, create_graph=True
+            )
+
+        def multiply(vector: Tensor) -> Tensor:
+            if self._exact:
+                try:
+                    self.evaluations += 1
+                    return torch.autograd.grad(gradient, leaf, vector, retain_graph=True)[0]
+                except RuntimeError:  # some layer has no second derivative
+                    self._exact = False
+            step = 1e-3 * (1 + float(position.norm())) / float(vector.norm())
+            return (self._gradient(position + step * vector, batch) - gradient.detach()) / step
+
+        return gradient.detach(), multiply

@@ -1,0 +1,1 @@
+"""The parts of the Laplace approximation: its structure, its expansion and its tuning."""

@@ -1,0 +1,86 @@
+"""Ensembles of any method."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from pyrobnn import seeds
+from pyrobnn.errors import IncompatibleError, SettingError
+from pyrobnn.inference.methods.base import Method
+from pyrobnn.inference.methods.map import MAP
+from pyrobnn.inference.parallel import run_jobs
+from pyrobnn.inference.problem import Problem
+from pyrobnn.models import BNN
+from pyrobnn.posterior import MixturePosterior, Posterior
+from pyrobnn.settings import check_count, check_fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ensemble(Method):
+    """Fit `method` several times from different starts, and average the predictions.
+
+    The default is the deep ensemble of Lakshminarayanan et al. (2017). The first member starts at
+    the network's weights, and the others initialise afresh all that is not `Frozen()`.
+
+    Attributes:
+        method: How each member is fitted.
+        size: The number of members.
+    """
+
+    method: Method = field(default_factory=MAP)
+    size: int = 5
+    name = "ensemble"
+
+    def __post_init__(self) -> None:
+        check_fields(self, check_count, "size")
+        if not isinstance(self.method, Method):
+            raise SettingError(f"Ensemble(method=...) must be like MAP(), not {self.method!r}.")
+
+    @property
+    def uses_valid(self) -> bool:  # type: ignore[override]
+        return self.method.uses_valid
+
+    def check(self, model: BNN) -> None:
+        self.method.check(model)
+
+    def _point_stage(self, problem: Problem) -> None:
+        return None
+
+    def _infer(self, problem: Problem) -> Posterior:
+        if problem.pretrained and self.method.name in ("map", "laplace") and self.size > 1:
+            raise IncompatibleError(
+                f"With pretrained=True, every {type(self.method).__name__} member would be the same "
+                f"network. Drop pretrained, or fit the method once."
+            )
+        jobs = [partial(self._member, problem, index) for index in range(self.size)]
+        members = run_jobs(jobs, problem.workers)
+        posterior, records = MixturePosterior(members), [member.record for member in members]
+        warnings = [
+            f"Member {at}: {text}" for at, record in enumerate(records) for text in record.warnings
+        ]
+        if problem.init is not None and self.size > 1:
+            first, second = (problem.start(index) for index in (0, 1))
+            if all(first[name].equal(second[name]) for name in first):
+                warnings.append(
+                    "All members started from the one network in init, so they may agree too well. "
+                    "Start from an ensemble or from chains, or drop init."
+                )
+        record = self._record(
+            learned={"members": [record.learned for record in records]},
+            gradient_steps=sum(record.gradient_steps for record in records),
+            warnings=tuple(warnings),
+        )
+        posterior.record = replace(
+            record, settings=record.settings | {"method": records[0].settings}
+        )
+        return posterior
+
+    def _member(self, problem: Problem, index: int) -> Posterior:
+        seed = seeds.derive(problem.seed, "member", index)
+        parallel = problem.workers > 1
+        label = (
+            None if parallel or not problem.label else f"{problem.label} {index + 1}/{self.size}"
+        )
+        model = problem.model.with_weights(problem.start(index))
+        member = replace(problem, model=model, seed=seed, workers=1, label=label, index=index)
+        with seeds.seeded(seed):
+            return self.method.run(member)

@@ -1,0 +1,216 @@
+"""SGHMC behind `fit`."""
+
+import math
+import statistics
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from pyrobnn import seeds
+from pyrobnn.inference.draw_store import DrawStore
+from pyrobnn.inference.kernels.sghmc import SGHMCKernel, check_dynamics
+from pyrobnn.inference.methods.base import Method
+from pyrobnn.inference.parallel import run_jobs
+from pyrobnn.inference.problem import Problem
+from pyrobnn.inference.progress import progress_bar
+from pyrobnn.posterior import DrawsPosterior, Posterior
+from pyrobnn.posterior.base import Values
+from pyrobnn.settings import check_count, check_fields, check_positive
+
+_CHEAP_STEP = 8_000_000  # multiplications in a batch's forward pass
+_VECTORIZED_ACTIVATIONS = 300_000  # per chain; larger steps gain nothing from sharing overhead
+
+
+class _Group(NamedTuple):
+    """The result of chains that ran together."""
+
+    draws: Values
+    stats: Values
+    frictions: list[float]
+    gradient_steps: int
+    stuck: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGHMC(Method):
+    """Stochastic-gradient Hamiltonian Monte Carlo, with `SGHMCKernel`.
+
+    Small networks run their chains as one vectorised computation, and large ones in turn. Sizes
+    that are left out take the first value below where a step is cheap, and else the second.
+
+    Attributes:
+        num_samples: Draws kept per chain: 100, or 30.
+        num_chains: 4, or 2.
+        warmup_steps: Draws discarded per chain first: as many as are kept, within 20 to 100.
+        steps_per_sample: Gradient steps between draws: 50, or 100.
+        batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
+        step_size: The time step ε. Left out, it is found from the curvature, for each chain.
+        friction: γ; a step loses the share εγ of the momentum. Left out, that is 1% or 5%.
+        temperature: Of the whole posterior; below 1 it is sharpened.
+        schedule: "constant", or "cyclical": ε falls to nearly 0 before each draw.
+        sgld: Drop the momentum, which gives SGLD with step ε².
+        memory_budget_gb: Draws that would take more than this are kept on disk.
+    """
+
+    num_samples: int | None = None
+    num_chains: int | None = None
+    warmup_steps: int | None = None
+    steps_per_sample: int | None = None
+    batch_size: int | None = None
+    step_size: float | None = None
+    friction: float | None = None
+    temperature: float = 1.0
+    schedule: str = "constant"
+    sgld: bool = False
+    memory_budget_gb: float = 2.0
+    name = "sghmc"
+
+    def __post_init__(self) -> None:
+        check_fields(
+            self, check_count, "num_samples", "num_chains", "steps_per_sample", "batch_size"
+        )
+        check_fields(self, check_count, "warmup_steps", minimum=0)
+        check_fields(self, check_positive, "memory_budget_gb")
+        check_dynamics(self.step_size, self.friction, self.temperature, self.schedule, self.sgld)
+
+    def _kernel(self, problem: Problem) -> SGHMCKernel:
+        return SGHMCKernel(problem.model, **self._kernel_options())
+
+    def _kernel_options(self) -> dict[str, Any]:
+        names = (
+            "step_size",
+            "friction",
+            "temperature",
+            "steps_per_sample",
+            "batch_size",
+            "schedule",
+            "sgld",
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def _resolve(self, problem: Problem) -> Self:
+        batch_size = problem.batch_size(self.batch_size)
+        cheap = batch_size * problem.probe.multiplications <= _CHEAP_STEP
+        num_samples = self.num_samples or (100 if cheap else 30)
+        warmup = min(max(num_samples, 20), 100) if self.warmup_steps is None else self.warmup_steps
+        return replace(
+            self,
+            num_samples=num_samples,
+            num_chains=self.num_chains or (4 if cheap else 2),
+            warmup_steps=warmup,
+            steps_per_sample=self.steps_per_sample or (50 if cheap else 100),
+            batch_size=batch_size,
+        )
+
+    def _infer(self, problem: Problem) -> Posterior:
+        method = self._resolve(problem)
+        assert method.num_chains and method.num_samples and method.batch_size
+        small = method.batch_size * problem.probe.activations <= _VECTORIZED_ACTIVATIONS
+        small &= sum(block.size for block in problem.model.random_blocks()) <= 100_000
+        together = (
+            math.ceil(method.num_chains / problem.workers)
+            if small and problem.rows.in_memory
+            else 1
+        )
+        groups = [
+            slice(at, min(at + together, method.num_chains))
+            for at in range(0, method.num_chains, together)
+        ]
+        store = DrawStore(method.num_chains, method.num_samples, self.memory_budget_gb)
+        stats = DrawStore(method.num_chains, method.num_samples)
+        shared = store if problem.workers == 1 or len(groups) == 1 else None
+        jobs = [partial(method._run_chains, problem, chains, shared) for chains in groups]
+        results = run_jobs(jobs, problem.workers)
+        for chains, result in zip(groups, results, strict=True):
+            stats.put(chains, slice(None), result.stats)
+            if shared is None:
+                store.put(chains, slice(None), result.draws)
+
+        posterior = DrawsPosterior(problem.model, problem.target_shape, store.draws)
+        posterior.has_chains, posterior.sample_stats = True, stats.draws
+        step_sizes = stats.draws["step_size"][:, -1].tolist()
+        frictions = [friction for result in results for friction in result.frictions]
+        found = replace(
+            method,
+            step_size=self.step_size or statistics.median(step_sizes),
+            friction=None if self.sgld else self.friction or statistics.median(frictions),
+        )
+        posterior.record = found._record(
+            learned={} if self.step_size else {"step_size": step_sizes, "friction": frictions},
+            gradient_steps=sum(result.gradient_steps for result in results),
+            notes=("The draws passed memory_budget_gb and are kept on disk.",) * store.on_disk,
+            warnings=tuple(found._warnings(stats.draws, any(result.stuck for result in results))),
+        )
+        return posterior
+
+    def _run_chains(self, problem: Problem, chains: slice, shared: DrawStore | None) -> _Group:
+        """Run some chains together. Their draws go to `shared`, or else into the result."""
+        assert self.num_samples and self.warmup_steps is not None
+        indices, target, kernel = (
+            range(chains.start, chains.stop),
+            problem.target(),
+            self._kernel(problem),
+        )
+        store = shared or DrawStore(len(indices), self.num_samples, self.memory_budget_gb)
+        stats = DrawStore(len(indices), self.num_samples)
+        label = (
+            shared
+            and problem.label
+            and f"{problem.label}, chain {'+'.join(str(i + 1) for i in indices)}"
+        )
+        total = self.warmup_steps + self.num_samples
+        with (
+            seeds.seeded(problem.seed, "chain", chains.start),
+            progress_bar(label or None, total) as advance,
+        ):
+            starts = [
+                target.initial(problem.start(index), problem.pass_size()) for index in indices
+            ]
+            chain_seeds = [seeds.derive(problem.seed, "chain", index) for index in indices]
+            kernel.start(target, torch.stack(starts), chain_seeds, self.warmup_steps)
+            for draw in range(-self.warmup_steps, self.num_samples):
+                if draw == 0:
+                    first = kernel.position.clone()
+                kernel.advance()
+                if draw >= 0:
+                    values = problem.model.stored(target.constrain(kernel.position))
+                    store.put(chains if shared else slice(None), draw, values)
+                    stats.put(slice(None), draw, kernel.stats)
+                advance(1)
+            stuck = self.temperature > 0 and _is_stuck(kernel, first, self.num_samples)
+        steps = kernel.steps * len(indices) + sum(finder.evaluations for finder in kernel.finders)
+        return _Group({} if shared else store.draws, stats.draws, kernel.frictions, steps, stuck)
+
+    def _warnings(self, stats: Values, stuck: bool) -> list[str]:
+        warnings = []
+        if stuck:
+            warnings.append(
+                f"A chain hardly moved at step_size={self.step_size:.3g}, so its draws understate "
+                f"the uncertainty. Raise step_size or leave it out, or raise steps_per_sample."
+            )
+        if diverged := int(stats["diverging"].sum()):
+            warnings.append(
+                f"Chains blew up {diverged} times after the warm-up and went on from their last "
+                f"state with half the step. Raise warmup_steps."
+            )
+        kinetic = float(stats["kinetic_temperature"].mean())
+        if stats["kinetic_temperature"].numel() >= 20 and kinetic > 2 * max(self.temperature, 0.1):
+            warnings.append(
+                f"The chains ran at a kinetic temperature of {kinetic:.3g}, not {self.temperature:g}, "
+                f"so the draws are too spread out. Lower step_size, or raise friction or batch_size."
+            )
+        return warnings
+
+
+def _is_stuck(kernel: SGHMCKernel, first: torch.Tensor, draws: int) -> bool:
+    """Tell whether some chain had too little time to cross even its stiffest direction."""
+    for chain, (start, end) in enumerate(zip(first, kernel.position, strict=True)):
+        if (end - start).norm() < 0.05 * end.norm():
+            top = kernel.finders[chain].top_eigenvalue(end)
+            time = float(kernel.stats["step_size"][chain]) * draws * kernel.steps_per_sample
+            # The relaxation time is 1 / sqrt(λ) with little friction, and γ / λ with much.
+            if time < 3 * max(1 / math.sqrt(top), kernel.frictions[chain] / top):
+                return True
+    return False

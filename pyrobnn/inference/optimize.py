@@ -1,0 +1,103 @@
+"""Optimisers over a target's flat vector."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrobnn.errors import DivergenceError
+from pyrobnn.inference.progress import progress_bar
+from pyrobnn.inference.targets import DirectTarget
+from pyrobnn.models import BNN, Frozen
+
+_CHECKS = 60  # how often a run stops to look at its state
+
+
+def default_lr(size: int) -> float:
+    """Return Adam's rate for `size` weights. Each moves by about the rate, so more need less."""
+    return float(f"{min(max(0.25 / math.sqrt(size), 1e-3), 0.02):.2g}")
+
+
+def default_epochs(steps_per_epoch: int, steps: int) -> int:
+    """Return the epochs that make about `steps` steps, but at least 10."""
+    return max(10, round(steps / steps_per_epoch))
+
+
+def adam(
+    parameters: Tensor,
+    gradient: Callable[[int], Tensor],
+    *,
+    steps: int,
+    lr: float,
+    label: str | None = None,
+    stop: Callable[[int], bool] | None = None,
+) -> int:
+    """Minimise in place with Adam (β = 0.9, 0.99) under a cosine decay; return the steps taken.
+
+    `gradient(step)` is evaluated at `parameters`. `stop(steps_taken)` is asked now and then.
+    `torch.optim.Adam` is not used because its bookkeeping costs as much as a small network's step.
+    """
+    mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
+    scratch, interval = torch.empty_like(parameters), max(1, steps // _CHECKS)
+    with progress_bar(label, steps) as advance:
+        for step in range(1, steps + 1):
+            slope = gradient(step)
+            mean.lerp_(slope, 0.1)
+            # The floor keeps weights that have no gradient out of the slow subnormal numbers.
+            square.mul_(0.99).addcmul_(slope, slope, value=0.01).clamp_min_(1e-16)
+            rate = lr * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
+            rate *= math.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+            parameters.addcdiv_(mean, torch.sqrt(square, out=scratch), value=-rate)
+            if step % 32 == 0:
+                for state in (parameters, mean):
+                    state.masked_fill_(state.abs() < 1e-15, 0)
+            if step % interval == 0 or step == steps:
+                if not (parameters.sum() + square.max()).isfinite():
+                    raise DivergenceError(
+                        f"Training diverged by step {step} of {steps}, at lr={lr:g}. Lower lr, and "
+                        f"check that inputs and targets are near unit scale."
+                    )
+                advance(interval)
+                if stop is not None and stop(step):
+                    return step
+    return steps
+
+
+def polish(target: DirectTarget, position: Tensor, iterations: int) -> int:
+    """Move `position`, (size,), to the mode by full-batch L-BFGS; return the gradients taken."""
+    from scipy.optimize import minimize
+
+    gradients = target.gradients(position[None], None, [torch.Generator()])
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        position.copy_(torch.from_numpy(point))
+        slope = gradients()[0].double().cpu().numpy().copy()
+        value = float(gradients.potential())
+        return (
+            (value, slope) if math.isfinite(value + slope.sum()) else (1e300, np.zeros_like(slope))
+        )
+
+    start = position.double().cpu().numpy().copy()
+    options = {"maxiter": iterations, "maxfun": 2 * iterations, "ftol": 0, "gtol": 1e-10}
+    result = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
+    position.copy_(torch.from_numpy(result.x))
+    return int(result.nfev)
+
+
+@contextmanager
+def training_mode(model: BNN, on: bool = True) -> Iterator[None]:
+    """Switch dropout and batch statistics on or off for a block. Frozen layers stay in eval mode."""
+    modules = dict(model.network.module.named_modules())
+    before = {name: module.training for name, module in modules.items()}
+    frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}
+    frozen -= {block.module for block, prior in model.plan.items() if not isinstance(prior, Frozen)}
+    for name, module in modules.items():
+        module.training = on and name not in frozen
+    try:
+        yield
+    finally:
+        for name, module in modules.items():
+            module.training = before[name]

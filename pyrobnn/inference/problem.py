@@ -1,0 +1,131 @@
+"""What a method is given: a model bound to checked data, and how to start."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pyrobnn import seeds
+from pyrobnn.data.rows import Rows
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.inference.targets import DirectTarget
+from pyrobnn.models import BNN, Frozen, Point
+from pyrobnn.network.head import features, head_network
+from pyrobnn.network.initialization import fresh_weights
+from pyrobnn.network.probe import Probe, probe
+from pyrobnn.posterior import MixturePosterior, Posterior
+
+_FULL_BATCH_COST = (
+    4_000_000  # multiplications; up to here a step costs little more than a small one
+)
+_BATCH_SIZE = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The arguments of `fit`, checked. Methods never change `model`; they make new ones.
+
+    Attributes:
+        probe: The network's output on a few rows, and its cost.
+        target_shape: The shape of one row's targets in predictions.
+        points_trained: Whether the network already holds the final `Point()` weights.
+        label: What the progress bar says, or `None` for no bar.
+        index: Which ensemble member this is.
+    """
+
+    model: BNN
+    rows: Rows
+    valid: Rows | None
+    probe: Probe
+    target_shape: tuple[int, ...]
+    seed: int
+    pretrained: bool
+    points_trained: bool
+    init: Posterior | None
+    workers: int
+    label: str | None
+    index: int = 0
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a gradient over all rows is cheap enough to take at every step."""
+        return (
+            self.rows.in_memory and len(self.rows) * self.probe.multiplications <= _FULL_BATCH_COST
+        )
+
+    def batch_size(self, given: int | None) -> int:
+        """Return the batch size given, or the loader's, or all rows if that is cheap, or 128."""
+        size = given or self.rows.batch_size or (len(self.rows) if self.is_small else _BATCH_SIZE)
+        return min(size, len(self.rows))
+
+    def pass_size(self) -> int:
+        """Return the batch size for passes over the data whose result does not depend on it."""
+        return self.probe.batch_size if self.rows.in_memory else self.rows.batch_size or _BATCH_SIZE
+
+    def target(
+        self, *, points: bool = False, held: dict[str, Tensor] | None = None
+    ) -> DirectTarget:
+        """Return the posterior density, over the `Point()` weights too if they are to be trained."""
+        points = points and not self.points_trained
+        return DirectTarget(self.model, self.rows, self.probe.output, points=points, held=held)
+
+    def start(self, index: int) -> dict[str, Tensor]:
+        """Return the weights at which chain or member `index` starts.
+
+        The first starts at the network's. The others are initialised afresh, or an ensemble would
+        collapse and R-hat would flatter; `pretrained` and `init` override that.
+        """
+        weights = self.model.network.weights
+        if self.init is not None:
+            source = self.init.start(self.index + index)
+        elif self.pretrained or index == 0:
+            return weights
+        else:
+            with seeds.seeded(self.seed, "start", index):
+                source = fresh_weights(self.model.network)
+        for name in self._free_names():
+            if name not in source or source[name].shape != weights[name].shape:
+                raise IncompatibleError(
+                    f"init is a posterior of another network: it has no {name!r} of shape "
+                    f"{tuple(weights[name].shape)}."
+                )
+            weights[name] = source[name].to(weights[name])
+        return weights
+
+    def on_features(self) -> "Problem | None":
+        """Return the same problem for the last layer alone, if nothing before it can change."""
+        head, network = self.probe.head, self.model.network
+        free = set(self._free_names())
+        blocks = {b: prior for b, prior in self.model.plan.items() if b.module == head}
+        alone = free <= {name for block in blocks for name in block.shapes}
+        fixed_rows = all(rows is None or rows.in_memory for rows in (self.rows, self.valid))
+        if not head or not alone or not fixed_rows or len(blocks) == len(self.model.plan):
+            return None
+        if not blocks or any(block.aliases for block in blocks):
+            return None
+        model = self.model.replace(network=head_network(network, head), plan=blocks)
+
+        def cache(rows: Rows) -> Rows:
+            with torch.no_grad():
+                parts = [features(network, head, x) for x, _ in rows.batches(self.probe.batch_size)]
+            cached = model.rows((torch.cat(parts), rows.tensors()[1]))
+            cached.batch_size = rows.batch_size
+            return cached
+
+        rows = cache(self.rows)
+        found = probe(model.network, next(rows.batches(2))[0])
+        valid = None if self.valid is None else cache(self.valid)
+        return replace(self, model=model, rows=rows, valid=valid, probe=found)
+
+    def from_features(self, posterior: Posterior) -> None:
+        """Put a posterior that was fitted `on_features` back on the whole network."""
+        if isinstance(posterior, MixturePosterior):
+            for member in posterior.members:
+                self.from_features(member)
+        whole = self.model.with_weights(posterior.model.network.weights)
+        posterior.model = whole.replace(plan=self.model.plan | posterior.model.plan)
+
+    def _free_names(self) -> list[str]:
+        fixed = (Frozen, Point) if self.points_trained else Frozen
+        free = (block for block, prior in self.model.plan.items() if not isinstance(prior, fixed))
+        return [name for block in free for name in block.shapes]

@@ -1,0 +1,63 @@
+"""A posterior density over one flat, unconstrained vector."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributions import Transform
+
+from pyrobnn.network import Layout
+
+
+class Gradients(Protocol):
+    """The gradient of the potential at a position buffer that the caller updates in place."""
+
+    def __call__(self) -> Tensor:
+        """Take the next batch and return the gradient, (chains, size), in a reused buffer."""
+
+    def potential(self) -> Tensor:
+        """Estimate the potential of each chain from the last batch, (chains,)."""
+
+
+class Target(ABC):
+    """The potential U(z) = -log p(data, T(z)) - log |det T'(z)|, T mapping onto the supports.
+
+    On a batch, the likelihood is scaled up to all rows, and the prior is not scaled.
+
+    Attributes:
+        layout: Where each site lies in z, in its unconstrained shape.
+        transforms: T, for the sites where it is not the identity.
+        roles: What each site is for.
+        num_data: The number of rows, or 0 if it is not known.
+    """
+
+    layout: Layout
+    transforms: dict[str, Transform]
+    roles: Mapping[str, str]
+    num_data: float = 0
+
+    @abstractmethod
+    def batches(self, size: int | None, generator: torch.Generator) -> Iterator[Any]:
+        """Yield batches for `potential` for ever; `None` asks for all rows."""
+
+    @abstractmethod
+    def potential(self, position: Tensor, batch: Any) -> Tensor:
+        """Return U at one position, (size,), as a twice differentiable scalar."""
+
+    @abstractmethod
+    def gradients(
+        self, position: Tensor, batch_size: int | None, generators: Sequence[torch.Generator]
+    ) -> Gradients:
+        """Prepare the hot loop for `position`, (chains, size), with a generator for each chain."""
+
+    def constrain(self, position: Tensor) -> dict[str, Tensor]:
+        """Turn (*lead, size) into the sites' values."""
+        values = self.layout.unflatten(position)
+        return values | {name: move(values[name]) for name, move in self.transforms.items()}
+
+    def unconstrain(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Turn the sites' values into a new tensor of shape (*lead, size)."""
+        free = {name: move.inv(values[name]) for name, move in self.transforms.items()}
+        return self.layout.flatten({**values, **free}).detach()

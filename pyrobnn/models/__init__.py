@@ -1,0 +1,21 @@
+"""Models: a network, priors on its weights and a likelihood."""
+
+from pyrobnn.models.bnn import BNN
+from pyrobnn.models.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from pyrobnn.models.plan import LastLayer
+from pyrobnn.models.priors import Frozen, Isotropic, Point, Prior
+from pyrobnn.models.sites import Site
+
+__all__ = [
+    "BNN",
+    "Bernoulli",
+    "Categorical",
+    "Frozen",
+    "Gaussian",
+    "Isotropic",
+    "LastLayer",
+    "Likelihood",
+    "Point",
+    "Prior",
+    "Site",
+]

@@ -1,0 +1,23 @@
+"""Priors and likelihoods from the tables of a TOML file or a saved posterior."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pyrobnn.models.likelihoods import LIKELIHOODS, Likelihood
+from pyrobnn.models.plan import LastLayer, Priors
+from pyrobnn.models.priors import PRIORS
+from pyrobnn.settings import build
+
+
+def build_priors(declared: Any, where: str) -> Priors:
+    """Build one prior's table, or a table from patterns to such tables."""
+    patterns = isinstance(declared, Mapping) and declared
+    if patterns and all(isinstance(table, Mapping) for table in declared.values()):
+        return {key: build(table, PRIORS, f"{key!r} of {where}") for key, table in declared.items()}
+    classes: dict[str, Any] = {**PRIORS, "LastLayer": LastLayer}
+    return build(declared, classes, where)
+
+
+def build_likelihood(declared: Any, where: str) -> Likelihood:
+    """Build a likelihood's table."""
+    return build(declared, LIKELIHOODS, where)

@@ -1,0 +1,95 @@
+"""What a likelihood must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+import pyro.distributions as dist
+from torch import Tensor
+
+from pyrobnn.curvature.hessians import OutputHessian
+from pyrobnn.errors import DataError
+from pyrobnn.models.sites import Site
+
+
+class Likelihood(ABC):
+    """The distribution of targets given a network's output. Subclasses are frozen dataclasses.
+
+    `output` has shape (rows, ...). `distribution`, `log_prob`, `logits` and `scale` also take
+    leading axes for draws or chains, against which `values`, the likelihood's own sites, are
+    made to broadcast. They work entry by entry; a row's entries are independent.
+    """
+
+    task: ClassVar[Literal["regression", "classification"]]
+
+    def resolve(self, output: Tensor, y: Tensor | None) -> "Likelihood":
+        """Return a copy with whatever depends on the shapes of the data filled in."""
+        return self
+
+    def sites(self, output: Tensor) -> list[Site]:
+        """Declare the likelihood's own random variables."""
+        return []
+
+    def initialize(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Return values of those sites that suit this output and these aligned targets."""
+        return {}
+
+    def target_shape(self, output: Tensor) -> tuple[int, ...]:
+        """Return the shape of one row of aligned targets."""
+        return tuple(output.shape[1:])
+
+    def align(self, output: Tensor, y: Tensor) -> Tensor:
+        """Give `y` the shape and dtype that `distribution` expects. Nothing is broadcast."""
+        return reshape_targets(y, self.target_shape(output), output).to(output.dtype)
+
+    def check(self, output: Tensor, y: Tensor, first_row: int = 0) -> None:
+        """Raise `DataError` if a target is impossible. `y` is as the user gave it."""
+        self.align(output, y)
+
+    @abstractmethod
+    def distribution(self, output: Tensor, values: Mapping[str, Tensor]) -> dist.Distribution:
+        """Return the distribution of every entry of the aligned targets."""
+
+    def log_prob(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        """Return `distribution(...).log_prob(y)`; subclasses skip building the distribution."""
+        return self.distribution(output, values).log_prob(y)
+
+    @abstractmethod
+    def hessian(self, values: Mapping[str, Tensor]) -> OutputHessian:
+        """Return the Hessian of the negative log-likelihood with respect to the output."""
+
+    def logits(self, output: Tensor) -> Tensor:
+        """For classification, return the logits with the classes on the last axis."""
+        raise NotImplementedError(f"{type(self).__name__} has no classes.")
+
+    def noise(self, output: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        """For regression, return the noise's standard deviation, broadcastable to `output`."""
+        raise NotImplementedError(f"{type(self).__name__} has no noise scale.")
+
+
+def reshape_targets(y: Tensor, shape: tuple[int, ...], output: Tensor) -> Tensor:
+    """Reshape `y` to (rows, *shape), which may only add or drop axes of length one."""
+    if y.shape[1:] == shape:
+        return y
+    if [n for n in y.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        raise DataError(
+            f"The network's output has shape {_show(output.shape[1:])}, which needs targets of "
+            f"shape {_show(shape)}, but y has shape {_show(y.shape[1:])}."
+        )
+    return y.reshape(len(y), *shape)
+
+
+def check_labels(y: Tensor, num_classes: int, first_row: int = 0) -> None:
+    """Raise `DataError` naming the first row whose label is not one of 0 to `num_classes` - 1."""
+    labels = y.long()
+    bad = ((labels != y) | (labels < 0) | (labels >= num_classes)).nonzero()
+    if len(bad):
+        raise DataError(
+            f"y has the label {y[tuple(bad[0])].item():g} in row {first_row + int(bad[0, 0])} "
+            f"(counting from 0), but the network's {num_classes} classes are the whole numbers "
+            f"0 to {num_classes - 1}."
+        )
+
+
+def _show(shape: tuple[int, ...]) -> str:
+    return f"(N, {', '.join(map(str, shape))})" if shape else "(N,)"

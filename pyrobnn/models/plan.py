@@ -1,0 +1,132 @@
+"""The plan: which prior each block of a network gets."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from pyrobnn.errors import SettingError, warn
+from pyrobnn.models.priors import Frozen, Isotropic, Point, Prior
+from pyrobnn.network import Block
+from pyrobnn.settings import suggest
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    """`prior` on the last layer and `Point()` everywhere else.
+
+    The last layer is the last one with a weight matrix to run. Until the model has seen an
+    input, it is taken to be the last one registered.
+    """
+
+    prior: Prior = field(default_factory=Isotropic)
+
+    def __post_init__(self) -> None:
+        _check_prior(self.prior, "LastLayer's argument")
+
+
+Priors: TypeAlias = Prior | LastLayer | Mapping[str, Prior]
+Plan: TypeAlias = dict[Block, Prior]
+
+
+def make_plan(
+    blocks: list[Block],
+    priors: Priors,
+    fixed: Collection[str] = (),
+    last_layer: str | None = None,
+) -> Plan:
+    """Give each block its prior, splitting off a bias whose prior differs from its weight's.
+
+    Args:
+        blocks: The network's blocks.
+        priors: One prior, or glob patterns over module and parameter names; the first match wins.
+        fixed: Parameters with `requires_grad=False`, which only a pattern other than "*" can
+            keep from being `Frozen()`.
+        last_layer: The module that `LastLayer` means, if it is known.
+    """
+    if isinstance(priors, LastLayer):
+        if last_layer is None:
+            last_layer = ([b for b in blocks if b.kind != "vector"] or blocks)[-1].module
+        # A head that is tied to an earlier layer is listed under that layer's name.
+        own = [
+            name
+            for block in blocks
+            for name in block.shapes
+            if any(alias.rpartition(".")[0] == last_layer for alias in _aliases(block, name))
+        ]
+        priors = {**dict.fromkeys(own, priors.prior), "*": Point()}
+        chosen, _ = _choose(blocks, priors, fixed)
+    else:
+        if not isinstance(priors, Mapping):
+            _check_prior(priors, "prior")
+            priors = {"*": priors}
+        for pattern, prior in priors.items():
+            _check_prior(prior, f"The prior for {pattern!r}")
+        chosen, used = _choose(blocks, priors, fixed)
+        for pattern in priors:
+            if pattern not in used and pattern != "*":
+                warn(f"The prior for {pattern!r} is unused: earlier patterns take all it matches.")
+
+    plan: Plan = {}
+    for block in blocks:
+        whole = block.bias is None or chosen[block.bias] == chosen[block.weight]
+        for part in [block] if whole else block.split():
+            plan[part] = chosen[part.weight]
+    return plan
+
+
+def _choose(
+    blocks: list[Block], priors: Mapping[str, Prior], fixed: Collection[str]
+) -> tuple[dict[str, Prior], set[str]]:
+    """Return each parameter's prior, and the patterns that won at least once."""
+    known = {name: _known_as(block, name) for block in blocks for name in block.shapes}
+    matches = {
+        pattern: {
+            name
+            for name, labels in known.items()
+            if any(label == pattern or fnmatchcase(label, pattern) for label in labels)
+        }
+        for pattern in map(str, priors)
+    }
+    for pattern, names in matches.items():
+        if not names:
+            labels = dict.fromkeys(label for labels in known.values() for label in labels)
+            raise SettingError(
+                f"The prior pattern {pattern!r} matches no module or parameter. "
+                f"{suggest(pattern, labels)}"
+            )
+    chosen, used = {}, set()
+    by_pattern = {str(pattern): prior for pattern, prior in priors.items()}
+    for name in known:
+        winner = next((pattern for pattern, names in matches.items() if name in names), None)
+        if name in fixed and winner in (None, "*"):
+            chosen[name] = Frozen()
+        elif winner is None:
+            raise SettingError(
+                f"No prior pattern matches the parameter {name!r}. End the dict with a "
+                f"catch-all, such as '*': Isotropic(), '*': Point() or '*': Frozen()."
+            )
+        else:
+            chosen[name] = by_pattern[winner]
+            used.add(winner)
+    return chosen, used  # type: ignore[return-value]
+
+
+def _aliases(block: Block, name: str) -> list[str]:
+    is_bias = name == block.bias
+    tied = [
+        a for a in block.aliases if block.bias is None or ("bias" in a.split(".")[-1]) == is_bias
+    ]
+    return [name, *tied]
+
+
+def _known_as(block: Block, name: str) -> list[str]:
+    """List a parameter's names and those of the modules around it."""
+    paths = [alias.split(".") for alias in _aliases(block, name)]
+    return [".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)]
+
+
+def _check_prior(prior: object, label: str) -> None:
+    if not isinstance(prior, Prior):
+        hint = f"; call it: {prior.__name__}()" if isinstance(prior, type) else ""
+        raise SettingError(f"{label} must be a prior such as Isotropic(), not {prior!r}{hint}.")

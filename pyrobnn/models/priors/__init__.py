@@ -1,0 +1,9 @@
+"""Priors over a block of weights, one to a file."""
+
+from pyrobnn.models.priors.base import Prior
+from pyrobnn.models.priors.deterministic import Frozen, Point
+from pyrobnn.models.priors.isotropic import Isotropic
+
+__all__ = ["PRIORS", "Frozen", "Isotropic", "Point", "Prior"]
+
+PRIORS: dict[str, type[Prior]] = {prior.__name__: prior for prior in (Isotropic, Point, Frozen)}

@@ -1,0 +1,46 @@
+"""Independent normal weights."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pyrobnn.models.priors.base import Prior
+from pyrobnn.models.sites import Site, normal_site
+from pyrobnn.network import Block
+from pyrobnn.settings import check_fields, check_positive
+
+
+def default_scale(block: Block) -> float:
+    """Return sqrt(2 / fan_in), which keeps unit-scale signals at unit scale through ReLU layers.
+
+    Norm layers and embeddings have no fan-in, and get 1.
+    """
+    unit = block.kind == "embedding" or (block.kind == "vector" and block.fan_in == 1)
+    return 1.0 if unit else math.sqrt(2 / block.fan_in)
+
+
+@dataclass(frozen=True)
+class Isotropic(Prior):
+    """Every weight and bias of a layer is an independent N(0, scale²).
+
+    Attributes:
+        scale: The standard deviation; a prior precision δ is `scale=δ ** -0.5`. Left out, it is
+            sqrt(2 / fan_in), and Laplace retunes it.
+    """
+
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self, check_positive, "scale")
+
+    def sites(self, block: Block, like: Tensor) -> list[Site]:
+        scale = self.gaussian_scale(block)
+        return [normal_site(name, shape, scale, like) for name, shape in block.shapes.items()]
+
+    def gaussian_scale(self, block: Block) -> float:
+        return default_scale(block) if self.scale is None else float(self.scale)
+
+    def describe(self, block: Block) -> str:
+        origin = ", from fan-in" if self.scale is None else ""
+        return f"Isotropic(scale={self.gaussian_scale(block):.3g}{origin})"

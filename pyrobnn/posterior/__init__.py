@@ -1,0 +1,25 @@
+"""Posteriors: what you predict with, save and diagnose."""
+
+from pyrobnn.posterior.base import Posterior
+from pyrobnn.posterior.classification import ClassificationPrediction
+from pyrobnn.posterior.draws import DrawsPosterior
+from pyrobnn.posterior.gaussian import GaussianPosterior
+from pyrobnn.posterior.mean_field import MeanFieldPosterior
+from pyrobnn.posterior.mixture import MixturePosterior
+from pyrobnn.posterior.predictive_draws import PredictiveDraws
+from pyrobnn.posterior.record import Record
+from pyrobnn.posterior.regression import RegressionPrediction
+from pyrobnn.posterior.storage import load
+
+__all__ = [
+    "ClassificationPrediction",
+    "DrawsPosterior",
+    "GaussianPosterior",
+    "MeanFieldPosterior",
+    "MixturePosterior",
+    "Posterior",
+    "PredictiveDraws",
+    "Record",
+    "RegressionPrediction",
+    "load",
+]

@@ -1,0 +1,84 @@
+"""A network in a saved posterior: its tensors, and enough about it to refuse another one."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from pyrobnn.errors import FormatError
+from pyrobnn.models.nets import NETS
+from pyrobnn.network import Network
+from pyrobnn.seeds import seeded
+from pyrobnn.settings import build
+
+# Options of torch's layers that change the function without changing any tensor's shape.
+_OPTIONS = (
+    *("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "ceil_mode"),
+    *("negative_slope", "approximate", "nonlinearity", "eps", "num_groups", "num_heads"),
+    *("batch_first", "norm_first", "padding_idx", "dim", "output_size"),
+)
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return all parameters and buffers, non-persistent ones too, each under its first name."""
+    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def describe(module: nn.Module) -> dict[str, Any]:
+    """Return the network's class, its declaration if it is built in, and its torch layers."""
+    built_in = NETS.get(type(module).__name__) is type(module)
+    return {
+        "class": type(module).__name__,
+        "declaration": module.declaration() if built_in else None,  # type: ignore[operator]
+        "layers": _layers(module),
+    }
+
+
+def restore(
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], net: nn.Module | None
+) -> Network:
+    """Return a copy of `net`, or of the built-in network described, that holds `tensors`."""
+    advice = "Pass the architecture that it was fitted with: load(path, net)."
+    if net is None:
+        if description["declaration"] is None:
+            raise FormatError(f"The file holds the weights of a {description['class']}. {advice}")
+        with seeded(0):
+            net = build(description["declaration"], NETS, "the saved network")
+    network = Network(net)
+    own = tensors_of(network.module)
+    layers = _layers(network.module)
+    comparisons: list[tuple[Mapping[str, Any], Mapping[str, Any]]] = [
+        (
+            {n: tuple(t.shape) for n, t in tensors.items()},
+            {n: tuple(t.shape) for n, t in own.items()},
+        ),
+        (description["layers"], layers),
+    ]
+    for saved, given in comparisons:
+        for name in [*saved, *given]:
+            if _differs(saved.get(name), given.get(name)):
+                raise FormatError(
+                    f"The file is for another network: {name!r} is {saved.get(name, 'absent')} "
+                    f"there and {given.get(name, 'absent')} here. {advice}"
+                )
+    for name, tensor in own.items():
+        tensor.data = tensors[name].clone()
+    return Network(network.module)
+
+
+def _layers(module: nn.Module) -> dict[str, dict[str, str]]:
+    return {
+        name: {"type": type(layer).__name__}
+        | {key: str(vars(layer)[key]) for key in _OPTIONS if key in vars(layer)}
+        for name, layer in module.named_modules()
+        if type(layer).__module__.startswith("torch.nn.modules")
+        and not type(layer).__module__.endswith(("container", "dropout", "module"))
+    }
+
+
+def _differs(saved: Any, given: Any) -> bool:
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        # Only options that both know count, so that a new torch may add or drop one.
+        return any(saved[key] != given[key] for key in saved.keys() & given.keys())
+    return bool(saved != given)

@@ -1,0 +1,237 @@
+"""The Gaussian posterior of the Laplace approximation."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import seeds
+from pyrobnn.curvature import Covariance, Curvature, Linearization
+from pyrobnn.data.inputs import Inputs, concatenate, num_rows, take
+from pyrobnn.data.rows import Batch
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.models import BNN, Bernoulli
+from pyrobnn.network.probe import Probe, probe
+from pyrobnn.posterior.base import Posterior, Prediction, Values, check_outputs
+from pyrobnn.posterior.classification import ClassificationPrediction
+from pyrobnn.posterior.links import link_with_entropy
+from pyrobnn.posterior.regression import RegressionPrediction
+
+_MAX_OUTPUTS = 128  # with more outputs a row, drawing functions is cheaper than a covariance
+_MAX_LINK_OUTPUTS = 1024
+_COVARIANCE_BUDGET = 2**22
+_PROJECTION_BUDGET = 2**27
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictive:
+    """How a Gaussian over weights becomes a prediction; `Laplace` describes the fields."""
+
+    linearized: bool = True
+    link: str = "mc"
+    temperature: float = 1.0
+    logit_scale: float = 1.0
+
+
+class GaussianPosterior(Posterior):
+    """N(mode, temperature · (curvature_scale · G + prior precision)⁻¹) over the random weights.
+
+    The mode and the prior precision are those of `model`.
+
+    Attributes:
+        curvature: The generalised Gauss-Newton matrix G, in some structure.
+        curvature_scale: Its factor, from the likelihood's temperature and the tuned noise.
+        values: The likelihood's sites, at their tuned values.
+        log_evidence: The Laplace estimate of log p(y | x) at those values, at temperature 1.
+    """
+
+    form = "gaussian"
+
+    def __init__(
+        self,
+        model: BNN,
+        target_shape: tuple[int, ...],
+        *,
+        curvature: Curvature,
+        curvature_scale: float,
+        values: Values,
+        log_evidence: float,
+        predictive: Predictive,
+    ) -> None:
+        super().__init__(model, target_shape)
+        self.curvature, self.curvature_scale = curvature, curvature_scale
+        self.values, self.log_evidence, self.predictive = values, log_evidence, predictive
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        """The covariance of the random weights, flattened in the order of the parameters."""
+        temperature = self.predictive.temperature
+        precision = prior_precision(self.model) / temperature
+        return self.curvature.covariance(precision, self.curvature_scale / temperature)
+
+    @property
+    def linearization(self) -> Linearization:
+        """The network's first-order expansion around the mode."""
+        network = self.model.network
+        return Linearization(network, network.weights, self.model.random_blocks())
+
+    def joint(self, x: Any) -> tuple[Tensor, Tensor]:
+        """Return the linearised outputs' mean (rows, K) and covariance (rows · K, rows · K).
+
+        The covariance is of the function, without noise, and is ordered as `mean.flatten()`.
+        """
+        inputs = concatenate(list(self._read(x)))
+        mean, covariance = self.covariance.joint_moments(self.linearization, inputs)
+        shift, scale = 0.0, self.predictive.logit_scale
+        if self.preprocessing is not None and self.task == "regression":
+            shift, scale = self.preprocessing.target_shift, self.preprocessing.target_scale
+            mean = mean.double()
+        return mean.reshape(len(mean), -1) * scale + shift, covariance.to(mean.dtype) * scale**2
+
+    def scorer(self, batches: Sequence[Batch]) -> Callable[["GaussianPosterior"], float]:
+        """Return the mean NLL on `batches` as a function of posteriors that share this curvature.
+
+        The network's share of the work is done once, if its result fits in memory.
+        """
+        found = probe(self.model.network, take(batches[0][0], slice(2)))
+        rows, outputs = sum(len(y) for _, y in batches), found.output[0].numel()
+        width = min(found.activations, self.curvature.layout.size)
+        fits = self.model.only_head_is_random(found) or rows * outputs * width <= _PROJECTION_BUDGET
+        projected = None
+        if self.predictive.linearized and outputs <= _MAX_OUTPUTS and fits:
+            linearization = self.linearization
+            projected = [self.curvature.project(linearization, x) for x, _ in batches]
+
+        def score(posterior: GaussianPosterior) -> float:
+            total = 0.0
+            for index, (x, y) in enumerate(batches):
+                if projected is None:
+                    prediction = posterior.predict(x)
+                else:
+                    moments = posterior.covariance.moments(projected[index], dtype=torch.float64)
+                    prediction = posterior.from_moments(*moments)
+                total -= float(prediction.log_prob(y).sum())
+            return total / rows
+
+        return score
+
+    def state(self) -> tuple[dict[str, Any], Values]:
+        tensors = {f"curvature/{name}": value for name, value in self.curvature.tensors().items()}
+        tensors |= {f"values/{name}": value for name, value in self.values.items()}
+        return {
+            "structure": self.curvature.structure,
+            "curvature_scale": self.curvature_scale,
+            "log_evidence": self.log_evidence,
+            "predictive": asdict(self.predictive),
+        }, tensors
+
+    def start(self, index: int) -> Values:
+        return self.model.network.state_dict({})
+
+    def _chunks(self, count: int, seed: int) -> Iterator[Values]:
+        linearization = self.linearization
+        for offsets in self._offsets(count, seed):
+            weights = linearization.layout.unflatten(linearization.mode + offsets)
+            yield weights | self._values(len(offsets))
+
+    def _offsets(self, count: int, seed: int) -> Iterator[Tensor]:
+        generator = seeds.generator(seed, "draws", device=self.model.network.device)
+        size = min(self._chunk_size(), 32)
+        for at in range(0, count, size):
+            yield self.covariance.sample(size, generator)[: count - at]
+
+    def _values(self, count: int) -> Values:
+        return {name: value.expand(count, *value.shape) for name, value in self.values.items()}
+
+    def _outputs(self, x: Inputs, found: Probe, count: int, seed: int) -> tuple[Tensor, Values]:
+        # A network is linear in its last layer, where drawing networks is exact and cheaper.
+        if self.model.only_head_is_random(found) or not self.predictive.linearized:
+            outputs, _ = super()._outputs(x, found, count, seed)
+        else:
+            linearization, size = self.linearization, max(1, found.batch_size // 16)
+            batches = [take(x, slice(at, at + size)) for at in range(0, num_rows(x), size)]
+            changes = [
+                torch.cat([linearization.jvp(batch, offsets) for batch in batches], 1)
+                for offsets in self._offsets(count, seed)
+            ]
+            outputs = torch.cat([linearization.output(batch) for batch in batches]) + torch.cat(
+                changes
+            )
+        return outputs * self.predictive.logit_scale, self._values(count)
+
+    def _predict(self, x: Inputs, found: Probe, num_samples: int | None, seed: int) -> Prediction:
+        size, link = found.output[0].numel(), self.predictive.link
+        if not self.predictive.linearized or (size > _MAX_OUTPUTS and link == "mc"):
+            return super()._predict(x, found, num_samples, seed)
+        if size > _MAX_LINK_OUTPUTS:
+            raise IncompatibleError(
+                f"link={link!r} needs the covariance of all {size:,} outputs of a row, and "
+                f"{_MAX_LINK_OUTPUTS} is the limit. The default link='mc' has none."
+            )
+        linearization, step = self.linearization, max(1, _COVARIANCE_BUDGET // size**2)
+        parts: list[Any] = []
+        for at in range(0, num_rows(x), step):
+            rows = take(x, slice(at, at + step))
+            moments = self.covariance.output_moments(linearization, rows, dtype=torch.float64)
+            parts.append(self.from_moments(*moments, num_samples=num_samples, seed=seed))
+        return type(parts[0]).join(parts)
+
+    def from_moments(
+        self, mean: Tensor, covariance: Tensor, *, num_samples: int | None = None, seed: int = 0
+    ) -> Prediction:
+        """Predict from the outputs' mean (rows, ...) and covariance (rows, K, K).
+
+        Give the covariance in float64: under a wide prior, the variance that all logits share
+        would swamp their differences in float32.
+        """
+        check_outputs(covariance[None])
+        scale, mean = self.predictive.logit_scale, mean.to(self.model.network.dtype)
+        arranged, noise = self._arrange(mean[None] * scale, self._values(1))
+        if noise is not None:
+            covariance = covariance[None].to(mean.dtype)
+            return RegressionPrediction(arranged, noise, mean.new_ones(1), covariance)
+        log_probs, expected_entropy = link_with_entropy(
+            self.predictive.link,
+            arranged.reshape(-1, arranged.shape[-1]),
+            self._logit_covariance(mean, covariance) * scale**2,
+            num_samples=num_samples,
+            seed=seed,
+        )
+        return ClassificationPrediction(
+            log_probs.reshape(arranged.shape),
+            mean.new_ones(1),
+            expected_entropy.reshape(arranged.shape[1:-1]),
+            self._class_dim,
+        )
+
+    def _logit_covariance(self, mean: Tensor, covariance: Tensor) -> Tensor:
+        """Cut out each position's own block: (rows · positions, classes, classes)."""
+        if isinstance(self.model.likelihood, Bernoulli):
+            return _binary_covariance(
+                covariance.diagonal(dim1=1, dim2=2).flatten(), self.predictive.link
+            )
+        entries = torch.arange(math.prod(mean.shape[1:]), device=mean.device).reshape(
+            mean[:1].shape
+        )
+        index = self.model.likelihood.logits(entries)
+        index = index.reshape(-1, index.shape[-1])
+        return covariance[:, index[:, :, None], index[:, None, :]].flatten(0, 1)
+
+
+def _binary_covariance(variance: Tensor, link: str) -> Tensor:
+    """Return the covariance of two logits (0, f), given that of f.
+
+    The bridges condition on the logits' sum, so they get two independent halves instead.
+    """
+    pattern = [[0.5, 0.0], [0.0, 0.5]] if "bridge" in link else [[0.0, 0.0], [0.0, 1.0]]
+    return variance[:, None, None] * variance.new_tensor(pattern)
+
+
+def prior_precision(model: BNN) -> Tensor:
+    """Return each random block's prior precision, in float64."""
+    scales = [model.plan[block].gaussian_scale(block) for block in model.random_blocks()]
+    return torch.tensor(scales, dtype=torch.float64, device=model.network.device) ** -2

@@ -1,0 +1,228 @@
+"""Posteriors as safetensors files; docs/saving.md gives the format."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from pyrobnn.curvature import restore_curvature
+from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.errors import FormatError, SettingError
+from pyrobnn.files import replacing
+from pyrobnn.models import BNN, Frozen, LastLayer, Likelihood, Prior
+from pyrobnn.models.likelihoods import LIKELIHOODS
+from pyrobnn.models.plan import Priors
+from pyrobnn.models.priors import PRIORS
+from pyrobnn.network import find_blocks
+from pyrobnn.posterior import architecture
+from pyrobnn.posterior.base import Posterior, Values
+from pyrobnn.posterior.draws import DrawsPosterior
+from pyrobnn.posterior.gaussian import GaussianPosterior, Predictive
+from pyrobnn.posterior.mean_field import MeanFieldPosterior
+from pyrobnn.posterior.mixture import MixturePosterior
+from pyrobnn.posterior.record import Record
+from pyrobnn.settings import build, declare
+
+FORMAT_VERSION = 1
+
+
+def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
+    """Write `posterior` to `path`, atomically."""
+    header, parts = _pack(posterior)
+    # safetensors refuses tensors that share memory, as views of one flat buffer do.
+    tensors = {
+        name: part.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, part in parts.items()
+    }
+    text = json.dumps(header)
+    metadata = {
+        "pyrobnn_format": str(FORMAT_VERSION),
+        "posterior": text,
+        "crc32": _checksum(text, tensors),
+    }
+    with replacing(path) as scratch:
+        scratch.touch()
+        permissions = scratch.stat().st_mode  # safetensors would leave the file private
+        try:
+            save_file(tensors, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(f"Could not write {path}: {error}") from None
+        scratch.chmod(permissions)
+
+
+def load(
+    path: str | os.PathLike[str],
+    net: nn.Module | None = None,
+    *,
+    prior: Priors | None = None,
+    likelihood: Likelihood | None = None,
+    device: torch.device | str | None = None,
+) -> Posterior:
+    """Open a saved posterior. Nothing is unpickled, and nothing that the file names is imported.
+
+    Args:
+        path: A file that `Posterior.save` wrote.
+        net: The architecture, unless it is a built-in one. Its weights are neither read nor changed.
+        prior: Supplies the classes of any priors of your own. Their settings come from the file.
+        likelihood: Likewise, for a likelihood of your own.
+        device: Where to predict. Left out, it is the device of `net`, or the CPU.
+
+    Raises:
+        FormatError: If the file is damaged, foreign or too new, or is for another network.
+    """
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {os.fspath(path)!r}.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("pyrobnn_format", "")
+            if not version.isdigit():
+                raise FormatError(f"{path} is a safetensors file, but not a pyrobnn posterior.")
+            if int(version) > FORMAT_VERSION:
+                raise FormatError(
+                    f"{path} has format {version}, and this pyrobnn reads up to {FORMAT_VERSION}. "
+                    f"Upgrade pyrobnn."
+                )
+            # Copies, since the file may be replaced while the posterior is in use.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise FormatError(f"{path} is cut short or is not a saved posterior ({error}).") from None
+    if _checksum(metadata.get("posterior", ""), tensors) != metadata.get("crc32"):
+        raise FormatError(f"{path} is damaged: its contents do not match its checksum.")
+
+    if device is None:
+        device = "cpu" if net is None else next((p.device for p in net.parameters()), "cpu")
+    own = prior.values() if isinstance(prior, Mapping) else [prior]
+    given = [item.prior if isinstance(item, LastLayer) else item for item in (*own, likelihood)]
+    classes = {
+        type(item).__name__: type(item) for item in given if isinstance(item, Prior | Likelihood)
+    }
+    try:
+        header = json.loads(metadata["posterior"])
+        return _unpack(header, tensors, net, classes | PRIORS | LIKELIHOODS, torch.device(device))
+    except SettingError as error:
+        raise FormatError(
+            f"{path} cannot be rebuilt. {error} If it uses a class of your own, pass one as "
+            f"prior= or likelihood=; otherwise a newer pyrobnn wrote it."
+        ) from None
+
+
+def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
+    model = posterior.model
+    state, own = posterior.state()
+    header = {
+        "form": posterior.form,
+        "state": state,
+        "record": asdict(posterior.record),
+        "preprocessing": declare(posterior.preprocessing),
+    }
+    if isinstance(posterior, MixturePosterior):
+        members = [_pack(member) for member in posterior.members]
+        tensors: Values = {}
+        for index, (_, part) in enumerate(members):
+            tensors |= _nest(f"members/{index}", part)
+        return header | {"members": [member for member, _ in members]}, tensors
+    header |= {
+        "network": architecture.describe(model.network.module),
+        "priors": [
+            {"weight": block.weight, "bias": block.bias, "prior": declare(prior)}
+            for block, prior in model.plan.items()
+        ],
+        "likelihood": declare(model.likelihood),
+        "target_shape": posterior.target_shape,
+        "has_chains": posterior.has_chains,
+    }
+    tensors = _nest("network", architecture.tensors_of(model.network.module))
+    return header, tensors | _nest("state", own) | _nest("sample_stats", posterior.sample_stats)
+
+
+def _unpack(
+    header: dict[str, Any],
+    tensors: Values,
+    net: nn.Module | None,
+    classes: Mapping[str, Any],
+    device: torch.device,
+) -> Posterior:
+    posterior: Posterior
+    if header["form"] == MixturePosterior.form:
+        posterior = MixturePosterior(
+            [
+                _unpack(member, _within(f"members/{index}", tensors), net, classes, device)
+                for index, member in enumerate(header["members"])
+            ]
+        )
+    else:
+        model = _model(header, _within("network", tensors, device), net, classes)
+        posterior = _form(header, model, _within("state", tensors))
+        posterior.has_chains = header["has_chains"]
+        posterior.sample_stats = _within("sample_stats", tensors)
+    record = header["record"]
+    posterior.record = Record(**record | {key: tuple(record[key]) for key in ("notes", "warnings")})
+    if header["preprocessing"] is not None:
+        posterior.preprocessing = Preprocessing.from_declaration(header["preprocessing"])
+    return posterior
+
+
+def _model(
+    header: dict[str, Any], tensors: Values, net: nn.Module | None, classes: Mapping[str, Any]
+) -> BNN:
+    network = architecture.restore(header["network"], tensors, net)
+    likelihood = build(header["likelihood"], classes, "the saved likelihood")
+    blocks = {}
+    for block in find_blocks(network.module):
+        for part in (block, *(block.split() if block.bias else ())):
+            blocks[part.weight, part.bias] = part
+    plan = {
+        blocks[entry["weight"], entry["bias"]]: build(entry["prior"], classes, "a saved prior")
+        for entry in header["priors"]
+    }
+    return BNN(network.module, Frozen(), likelihood=likelihood).replace(plan=plan)
+
+
+def _form(header: dict[str, Any], model: BNN, tensors: Values) -> Posterior:
+    form, state, target_shape = header["form"], header["state"], tuple(header["target_shape"])
+    device = model.network.device
+    if form == DrawsPosterior.form:
+        return DrawsPosterior(model, target_shape, tensors)
+    if form == MeanFieldPosterior.form:
+        loc, scale = _within("loc", tensors, device), _within("scale", tensors, device)
+        return MeanFieldPosterior(model, target_shape, tuple(state["output_shape"]), loc, scale)
+    if form == GaussianPosterior.form:
+        factors = _within("curvature", tensors, device)
+        return GaussianPosterior(
+            model,
+            target_shape,
+            curvature=restore_curvature(state["structure"], factors, model.random_blocks()),
+            curvature_scale=state["curvature_scale"],
+            values=_within("values", tensors, device),
+            log_evidence=state["log_evidence"],
+            predictive=Predictive(**state["predictive"]),
+        )
+    raise FormatError(f"The file holds a {form!r} posterior, which needs a newer pyrobnn.")
+
+
+def _nest(folder: str, tensors: Mapping[str, Tensor]) -> Values:
+    return {f"{folder}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def _within(folder: str, tensors: Values, device: torch.device | None = None) -> Values:
+    prefix = f"{folder}/"
+    return {
+        n.removeprefix(prefix): t.to(device) for n, t in tensors.items() if n.startswith(prefix)
+    }
+
+
+def _checksum(text: str, tensors: Values) -> str:
+    value = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        data = tensors[name].reshape(-1).view(torch.uint8).numpy()
+        value = zlib.crc32(data.data, zlib.crc32(name.encode(), value))
+    return f"{value:08x}"
