@@ -161,7 +161,13 @@ def _need(library: str, kind: str) -> None:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None or pd.isna(value) is True else label(value)
+    """Spell a typed cell. The number 1.234 gains a zero, so that it cannot be read as 1234."""
+    text = "" if value is None or pd.isna(value) is True else label(value)
+    return (
+        text + "0"
+        if not isinstance(value, str) and text[-4:-3] == "." and text[-3:].isdecimal()
+        else text
+    )
 
 
 def _parquet(content: bytes) -> pd.DataFrame:

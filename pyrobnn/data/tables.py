@@ -152,7 +152,7 @@ def _task(y: pd.Series, task: str | None) -> tuple[str, str]:
     whole = (y % 1 == 0).all()
     if distinct == 2 and whole:
         return "classification", f"{name} has two values"
-    if not whole or distinct > max(_MOST_NUMBERED_CLASSES, len(y) / 10):
+    if not whole or distinct > max(_MOST_NUMBERED_CLASSES, min(100, len(y) / 10)):
         return "regression", f"{name} holds numbers"
     span = f"{name} holds {distinct} whole numbers from {y.min():g} to {y.max():g}"
     numbered = y.min() in (0, 1) and y.max() - y.min() + 1 == distinct <= _MOST_NUMBERED_CLASSES

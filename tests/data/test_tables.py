@@ -94,6 +94,8 @@ def test_xlsx_is_read_from_the_sheet_with_the_target(read):
 def test_parquet(read):
     pytest.importorskip("pyarrow")
     assert columns(read(pd.DataFrame(EXPECTED).set_index("day").to_parquet())) == EXPECTED
+    mixed = pd.DataFrame({"text": ["1,5", "2,5"], "price": [1.234, 5.678]})
+    assert columns(read(mixed.to_parquet())) == {"text": [1.5, 2.5], "price": [1.234, 5.678]}
 
 
 @pytest.mark.parametrize(("start", "library"), [(b"PAR1", "pyarrow"), (b"PK\3\4", "openpyxl")])

@@ -1,0 +1,92 @@
+"""A study's results as tidy tables, and their means over runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyrobnn.data.sheets import write_csv
+
+_RUN = ["data", "model", "method", "split", "seed"]
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a study found. A table with no rows is not saved.
+
+    Attributes:
+        scores: results.csv, a row for each run and rotation.
+        ood: ood.csv, a row for each run and OOD set.
+        trials: trials.csv, a row for each run and point of a grid.
+        failures: A message for each piece of work that raised; a rerun tries those again.
+    """
+
+    scores: pd.DataFrame
+    ood: pd.DataFrame
+    trials: pd.DataFrame
+    failures: list[str]
+
+    @classmethod
+    def collect(
+        cls, cells: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]], failures: list[str]
+    ) -> "Results":
+        """Tabulate pairs of a cell's labels and its result."""
+
+        def table(part: str, facts: bool = False) -> pd.DataFrame:
+            rows = [
+                {**{name: labels[name] for name in _RUN}, **row, **(cell["facts"] if facts else {})}
+                for labels, cell in cells
+                for row in cell[part]
+            ]
+            return pd.DataFrame(rows)
+
+        return cls(table("tests", facts=True), table("ood"), table("trials"), failures)
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """summary.csv: `summarize` of the scores."""
+        return summarize(self.scores, "rotation")
+
+    @property
+    def ood_summary(self) -> pd.DataFrame:
+        """ood-summary.csv: `summarize` of the OOD scores."""
+        return summarize(self.ood, "ood")
+
+    def save(self, out: Path) -> None:
+        """Write the tables into the folder `out`, and remove those that an earlier study left."""
+        tables = {
+            "results": self.scores,
+            "summary": self.summary,
+            "ood": self.ood,
+            "ood-summary": self.ood_summary,
+            "trials": self.trials,
+        }
+        for name, table in tables.items():
+            if len(table):
+                write_csv(table, out / f"{name}.csv")
+            else:
+                (out / f"{name}.csv").unlink(missing_ok=True)
+
+
+def summarize(table: pd.DataFrame, test: str) -> pd.DataFrame:
+    """Average over runs: each number's mean, its standard error as `<name>_se`, and `runs`.
+
+    Seeds on one split share their test rows, so with several splits the seeds are averaged
+    first, and the error is that of the splits. One run has no standard error.
+    """
+    if table.empty:
+        return table
+    keys, rows = ["data", "model", "method", test], []
+    numbers = [name for name in table.select_dtypes("number") if name not in (*_RUN, test)]
+    for labels, runs in table.groupby(keys, sort=False):
+        units = runs[numbers]
+        if runs["split"].nunique() > 1:
+            units = units.groupby(runs["split"]).agg(lambda values: values.mean(skipna=False))
+        row = {**dict(zip(keys, labels, strict=True)), "runs": len(runs)}
+        for name in numbers:
+            row[name] = units[name].mean(skipna=False)
+            row[f"{name}_se"] = units[name].sem(skipna=False)
+        rows.append(row)
+    return pd.DataFrame(rows)

@@ -1,0 +1,186 @@
+"""Run a study: check all of it, pretrain, score every cell, then write tables and reports."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import joblib
+
+from pyrobnn import diagnostics
+from pyrobnn.data.named import data_folder
+from pyrobnn.data.splits import load_split
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.files import replacing
+from pyrobnn.settings import check_count
+from pyrobnn.study import console
+from pyrobnn.study.arms import Arm
+from pyrobnn.study.cache import key, stored
+from pyrobnn.study.cells import Run, Source
+from pyrobnn.study.declared import Study
+from pyrobnn.study.devices import check_device
+from pyrobnn.study.results import Results
+
+Cell: TypeAlias = tuple[Run, Arm]
+Job: TypeAlias = tuple[str, Callable[[], Any]]  # a title for messages, and the work
+
+
+def run_study(
+    study: Study,
+    out: str | os.PathLike[str],
+    *,
+    data: Path | None = None,
+    workers: int = 1,
+    device: str | None = None,
+) -> Results:
+    """Run whatever of `study` the folder `out` does not hold yet, and write its results there.
+
+    Args:
+        study: What `read_study` returned.
+        out: Gets the CSV tables, `<data>/<model>/report.html`, any sweep, and `cache/`.
+        data: The folder of named data sets; by default the one that PYROBNN_DATA names.
+        workers: The number of processes that share the cells.
+        device: Where to fit.
+    """
+    check_count("workers", workers)
+    check_device(device)
+    out = Path(out).resolve()
+    cells, swept = _plan(study, data_folder(data), out / "cache", device)
+    out.mkdir(parents=True, exist_ok=True)
+    todo = [(run, arm) for run, arm in cells if not run.score_file(arm).exists()]
+    console.say(f"{study.name}: {len(cells)} cells, of which {len(cells) - len(todo)} are done.")
+
+    failures: list[str] = []
+    attempt = partial(_attempt_all, workers=workers, failures=failures)
+    starts = {_title(run): run for run in [r for r, arm in todo if arm.pretrained] + swept}
+    trained = attempt([(f"{title}, pretraining", run.pretrain) for title, run in starts.items()])
+    broken = {title for title, path in zip(starts, trained, strict=True) if path is None}
+    todo = [(run, arm) for run, arm in todo if not (arm.pretrained and _title(run) in broken)]
+    attempt([(f"{_title(run)}, {arm.name}", partial(run.score, arm)) for run, arm in todo])
+    cells = [(run, arm) for run, arm in cells if run.score_file(arm).exists()]
+    found = [({**run.labels, "method": arm.name}, run.score(arm)) for run, arm in cells]
+    results = Results.collect(found, failures)
+    results.save(out)
+
+    swept = [run for run in swept if _title(run) not in broken]
+    files = attempt([(f"{_title(run)}, sweep", run.sweep) for run in swept])
+    sweeps = [(run, file) for run, file in zip(swept, files, strict=True) if file]
+    attempt(list(_write_ups(study, cells, sweeps, out)))
+    return results
+
+
+def _plan(
+    study: Study, folder: Path | None, cache: Path, device: str | None
+) -> tuple[list[Cell], list[Run]]:
+    """List the cells and the runs to sweep. What cannot work raises here, before any training."""
+    cells, swept = [], []
+    for data in study.data:
+        for number in data.splits:
+            split = load_split(data, number, folder)
+            if number == data.splits[0]:
+                console.describe(split, f"{data.name}, split {number}", columns=data.is_file)
+                for model, arm in study.pairs():
+                    for candidate in arm.candidates(model):
+                        try:
+                            candidate.method.check(candidate.model.build(split, 0))
+                        except IncompatibleError as error:
+                            raise IncompatibleError(f"{arm.name} on {data.name}: {error}") from None
+            source = Source.of(data, number, folder, split)
+            for seed in study.seeds:
+                run = partial(Run, study, source, seed=seed, cache=cache, device=device)
+                cells += [(run(model), arm) for model, arm in study.pairs()]
+                if study.sweep and number == data.splits[0]:
+                    swept += [run(model) for model in study.models]
+    return cells, swept
+
+
+def _title(run: Run) -> str:
+    return "{data}, split {split}, {model}, seed {seed}".format(**run.labels)
+
+
+def _attempt_all(jobs: Sequence[Job], workers: int, failures: list[str]) -> list[Any]:
+    """Do the jobs and return their values; one that fails gives None and joins `failures`."""
+    values: list[Any] = [None] * len(jobs)
+    parallel = joblib.Parallel(max(1, min(workers, len(jobs))), return_as="generator_unordered")
+    outcomes = parallel(joblib.delayed(_attempt)(at, work) for at, (_, work) in enumerate(jobs))
+    for count, (at, values[at], error) in enumerate(outcomes, 1):
+        title = jobs[at][0]
+        console.say(f"[{count}/{len(jobs)}] {title}" + (f" failed: {error}" if error else ""))
+        if error:
+            failures.append(f"{title}: {error}")
+    return values
+
+
+def _attempt(at: int, work: Callable[[], Any]) -> tuple[int, Any, str]:
+    try:
+        return at, work(), ""
+    except Exception as error:  # one cell's fault, of any kind, must not cost the others
+        return at, None, console.explain(error)
+
+
+def _write_ups(
+    study: Study, cells: list[Cell], sweeps: list[tuple[Run, Path]], out: Path
+) -> Iterator[Job]:
+    """Yield the jobs that write each data set's merged sweep and its report for each model."""
+    for data in study.data:
+        swept = [(run, file) for run, file in sweeps if run.source.data is data]
+        if swept:
+            path = out / data.name / "sweep.nc"
+            yield str(path), partial(_save_sweep, [file for _, file in swept], path)
+        first = (data.name, data.splits[0], study.seeds[0])
+        shown = [(r, a) for r, a in cells if (r.source.data.name, r.source.split, r.seed) == first]
+        for model in study.models:
+            path = out / data.name / model.name / "report.html"
+            path.unlink(missing_ok=True)
+            arms = [(run, arm) for run, arm in shown if arm.model or run.model is model]
+            files = [file for run, file in swept if run.model is model]
+            if arms:
+                title = f"{study.name}: {model.name} on {data.name}"
+                yield str(path), partial(_report, arms, files, title, path)
+
+
+def _merged(files: Sequence[Path]) -> Any:
+    import xarray
+
+    parts = [xarray.load_dataset(file, engine="h5netcdf") for file in files]
+    return xarray.merge(parts, join="outer", compat="no_conflicts")
+
+
+def _save_sweep(files: Sequence[Path], path: Path) -> None:
+    with replacing(path) as scratch:
+        _merged(files).to_netcdf(scratch, engine="h5netcdf")
+
+
+def _report(cells: list[Cell], sweeps: list[Path], title: str, path: Path) -> None:
+    """Write the report of the first split and seed, unless the cache has the same one."""
+    first = cells[0][0]
+    notes = [f"Shown: split {first.source.split}, seed {first.seed}. summary.csv has every run."]
+    for run, arm in cells:
+        if arm.model:
+            notes.append(f"{arm.name} has a model of its own, {arm.model.name}.")
+        if arm.grid:
+            choice = run.score(arm)["facts"]["choice"]
+            notes.append(f"For {arm.name}, the validation rows chose {choice}.")
+
+    def write(scratch: Path) -> None:
+        split, angles = first.source.load(), first.study.angles
+        diagnostics.report(
+            {arm.name: run.posterior(arm) for run, arm in cells},
+            split.test,
+            scratch,
+            train=split.train,
+            title=title,
+            notes=(*notes, *split.notes),
+            shifts={angle: split.rotated(angle) for angle in angles} if angles[1:] else None,
+            ood=split.ood or None,
+            sweep=_merged(sweeps) if sweeps else None,
+            seed=first.seed,
+        )
+
+    contents = [(arm.name, run.score_file(arm).name) for run, arm in cells]
+    name = key(title, notes, contents, [file.name for file in sweeps])
+    cached = stored(first.cache / "reports" / f"{name}.html", write)
+    with replacing(path) as scratch:
+        shutil.copyfile(cached, scratch)
