@@ -6,6 +6,7 @@ from pyrobnn.diagnostics.plots import plot_calibration, plot_shift
 from pyrobnn.diagnostics.reporting.page import Report, report
 from pyrobnn.diagnostics.scores import evaluate, evaluate_ood
 from pyrobnn.diagnostics.sensitivity import importance, tradeoff
+from pyrobnn.diagnostics.sweeping import sweep
 
 __all__ = [
     "Report",
@@ -16,6 +17,7 @@ __all__ = [
     "plot_calibration",
     "plot_shift",
     "report",
+    "sweep",
     "to_arviz",
     "tradeoff",
 ]

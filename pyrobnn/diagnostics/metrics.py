@@ -50,6 +50,10 @@ class Reliability:
     confidence: Array
     accuracy: Array
 
+    def __add__(self, other: "Reliability") -> "Reliability":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return _binned(*map(np.concatenate, pairs))  # a bin's mean confidence lies in that bin
+
     @property
     def ece(self) -> float:
         """The expected calibration error, Σ_b (n_b / n) |accuracy_b − confidence_b|."""
@@ -59,15 +63,8 @@ class Reliability:
 def reliability(probs: Any, labels: Any) -> Reliability:
     """Group predictions into equal-width bins of confidence."""
     probs, labels = _classified(probs, labels)
-    confidence, right = probs.max(axis=1), probs.argmax(axis=1) == labels
-    bins = np.searchsorted(np.arange(1, NUM_BINS) / NUM_BINS, confidence)
-    count = np.bincount(bins)
-    used = count > 0
-    return Reliability(
-        count=count[used],
-        confidence=np.bincount(bins, confidence)[used] / count[used],
-        accuracy=np.bincount(bins, right)[used] / count[used],
-    )
+    top = probs.argmax(axis=1)
+    return _binned(np.ones(len(top)), probs[np.arange(len(top)), top], top == labels)
 
 
 def accuracy(probs: Any, labels: Any) -> float:
@@ -116,6 +113,17 @@ def fpr95(inside: Any, outside: Any) -> float:
     inside, outside = _sorted(inside), _sorted(outside)
     kept = -(-95 * len(inside) // 100)
     return float((outside <= inside[kept - 1]).mean())
+
+
+def _binned(count: Array, confidence: Array, accuracy: Array) -> Reliability:
+    bins = np.searchsorted(np.arange(1, NUM_BINS) / NUM_BINS, confidence)
+    total = np.bincount(bins, count)
+    used = total > 0
+    return Reliability(
+        count=total[used],
+        confidence=np.bincount(bins, count * confidence)[used] / total[used],
+        accuracy=np.bincount(bins, count * accuracy)[used] / total[used],
+    )
 
 
 def _classified(probs: Any, labels: Any) -> tuple[Array, Array]:

@@ -10,7 +10,8 @@ import numpy as np
 from pyrobnn.diagnostics import metrics
 from pyrobnn.diagnostics.metrics import Array, Reliability, as_array
 from pyrobnn.errors import SettingError
-from pyrobnn.posterior import ClassificationPrediction, Posterior, RegressionPrediction
+from pyrobnn.posterior import ClassificationPrediction, Posterior
+from pyrobnn.posterior.base import Prediction
 
 LEVEL = 0.9
 
@@ -34,6 +35,29 @@ class Scores:
     ranks: Array | None = None
 
 
+class Tally:
+    """Pools the scores of successive runs of rows, in memory that does not grow with them."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._sums: dict[str, float] = {}
+        self._bins: Reliability | None = None
+
+    def add(self, scores: Scores) -> None:
+        """Count one more run."""
+        rows = len(scores.log_score)
+        self._rows += rows
+        for key, value in scores.summary.items():
+            self._sums[key] = self._sums.get(key, 0) + rows * (value**2 if key == "rmse" else value)
+        if scores.reliability is not None:
+            self._bins = self._bins + scores.reliability if self._bins else scores.reliability
+
+    def summary(self) -> dict[str, float]:
+        """Return the scores of all runs together."""
+        means = {key: total / self._rows for key, total in self._sums.items()}
+        return means | ({"ece": self._bins.ece} if self._bins else {"rmse": means["rmse"] ** 0.5})
+
+
 def evaluate(
     post: Posterior, data: Any, *, num_samples: int | None = None, seed: int = 0
 ) -> dict[str, float]:
@@ -51,7 +75,7 @@ def evaluate(
     """
     check_posterior(post)
     x, y = post.observed(data)
-    return score(post.predict(x, num_samples=num_samples, seed=seed), y).summary
+    return score(post.predict(x, num_samples=num_samples, seed=seed), y, with_doubt=False).summary
 
 
 def evaluate_ood(
@@ -77,8 +101,9 @@ def evaluate_ood(
     return detection(inside, outside)
 
 
-def score(prediction: RegressionPrediction | ClassificationPrediction, y: Any) -> Scores:
+def score(prediction: Prediction, y: Any, *, with_doubt: bool = True) -> Scores:
     """Score a prediction against numeric targets."""
+    doubts = doubt(prediction) if with_doubt else {}
     log_score = as_array(prediction.log_prob(y))
     summary = {"nll": float(-log_score.mean())}
     if isinstance(prediction, ClassificationPrediction):
@@ -87,7 +112,7 @@ def score(prediction: RegressionPrediction | ClassificationPrediction, y: Any) -
         summary["accuracy"] = metrics.accuracy(probs, labels)
         summary["brier"] = metrics.brier(probs, labels)
         summary["ece"] = bins.ece
-        return Scores(summary, log_score, doubt(prediction), reliability=bins)
+        return Scores(summary, log_score, doubts, reliability=bins)
     mean = as_array(prediction.mean)
     # `log_prob` has checked the shapes, so this can only reconcile (N,) with (N, 1).
     target = as_array(y).reshape(mean.shape)
@@ -97,10 +122,10 @@ def score(prediction: RegressionPrediction | ClassificationPrediction, y: Any) -
     summary["coverage"] = metrics.coverage(low, high, target)
     summary["width"] = float((high - low).mean())
     ranks = as_array(prediction.cdf(y)).reshape(-1)
-    return Scores(summary, log_score, doubt(prediction), ranks=ranks)
+    return Scores(summary, log_score, doubts, ranks=ranks)
 
 
-def doubt(prediction: RegressionPrediction | ClassificationPrediction) -> dict[str, Array]:
+def doubt(prediction: Prediction) -> dict[str, Array]:
     """Return each measure of uncertainty per row, averaged over its outputs or pixels."""
     classifies = isinstance(prediction, ClassificationPrediction)
     names = ("entropy", "mutual_information") if classifies else ("epistemic_std",)

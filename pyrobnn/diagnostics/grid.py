@@ -1,0 +1,171 @@
+"""Laplace posteriors of one trained network over a grid of settings, sharing all that they can.
+
+| Work | Done once for each |
+|---|---|
+| The network below a random last layer | row |
+| The curvature and its eigendecomposition | structure |
+| The Jacobians of a test row | structure |
+| The covariance of its outputs | structure, prior precision and pair of temperatures |
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import seeds
+from pyrobnn.curvature import Linearization
+from pyrobnn.data.inputs import Inputs, named_parts, num_rows, take
+from pyrobnn.data.rows import Rows
+from pyrobnn.diagnostics.scores import Tally, score
+from pyrobnn.inference import AutoLaplace
+from pyrobnn.inference.laplace.expansion import Expansion, Tuned
+from pyrobnn.inference.methods import Laplace
+from pyrobnn.inference.methods.map import score as score_at_mode
+from pyrobnn.models import BNN, Isotropic
+from pyrobnn.network.head import features, head_network
+from pyrobnn.network.probe import Probe, probe
+from pyrobnn.posterior import GaussianPosterior
+from pyrobnn.posterior.gaussian import Predictive, prior_precision
+
+Setting = tuple[float | None, Laplace]  # a prior precision, or None for the model's own priors
+
+_MAX_ROWS = 2048
+_MAX_NUMBERS = 2**25  # in a run of rows, and in their Jacobians
+_MAX_OUTPUTS = 128  # beyond this, a posterior's own way of predicting is cheaper
+
+
+class Grid:
+    """The posteriors that `fit(model, train, method, pretrained=True)` gives for each setting.
+
+    Args:
+        model: A trained model, bound to `train`.
+        found: Its probe.
+        advance: Called with the number of rows just read.
+    """
+
+    def __init__(
+        self,
+        model: BNN,
+        found: Probe,
+        train: Rows,
+        settings: Sequence[Setting],
+        seed: int,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._whole, self._found, self._model = model, found, model
+        self._settings, self._seed, self._advance = settings, seed, advance
+        # Features with positions may differ in length from one batch of a loader to the next.
+        if model.only_head_is_random(found) and (train.in_memory or found.output.ndim == 2):
+            assert found.head
+            plan = {
+                block: prior for block, prior in model.plan.items() if block.module == found.head
+            }
+            self._model = model.replace(network=head_network(model.network, found.head), plan=plan)
+            inputs, targets = zip(*self._runs(train), strict=True)
+            train = self._model.rows((torch.cat(inputs), torch.cat(targets)))  # type: ignore[arg-type]
+        self._expansions = self._expand(train)
+        if self._model is model:
+            advance(len(train))
+        self._tuned: dict[Any, tuple[BNN, Tuned]] = {}
+
+    def scores(self, test: Rows) -> list[dict[str, float]]:
+        """Return `evaluate`'s scores for each setting."""
+        network, tallies = self._model.network, [Tally() for _ in self._settings]
+        linearization = Linearization(network, network.weights, self._model.random_blocks())
+        sharing: dict[str, dict[Any, list[int]]] = {}
+        for index, (precision, method) in enumerate(self._settings):
+            key = precision, method.likelihood_temperature, method.temperature
+            sharing.setdefault(method.structure, {}).setdefault(key, []).append(index)
+        for x, y in self._runs(test):
+            for structure, groups in sharing.items():
+                projected = None
+                if self._found.output[0].numel() <= _MAX_OUTPUTS:
+                    projected = self._expansions[structure].curvature.project(linearization, x)
+                for indices in groups.values():
+                    posts = [self._posterior(*self._settings[index]) for index in indices]
+                    for index, prediction in zip(
+                        indices, self._predict(posts, x, projected), strict=True
+                    ):
+                        tallies[index].add(score(prediction, y, with_doubt=False))
+        return [tally.summary() for tally in tallies]
+
+    def _predict(self, posts: list[GaussianPosterior], x: Inputs, projected: Any) -> Iterator[Any]:
+        """Predict with posteriors that have one covariance."""
+        if projected is not None:
+            moments = posts[0].covariance.moments(projected, dtype=torch.float64)
+        for post in posts:
+            # A closed-form link draws only for the mutual information, which no score needs.
+            draws = None if post.predictive.link == "mc" else 1
+            if projected is None:
+                yield post.predict(x, num_samples=draws, seed=self._seed)
+            else:
+                yield post.from_moments(*moments, num_samples=draws, seed=self._seed)
+
+    def _runs(self, rows: Rows) -> Iterator[tuple[Inputs, Tensor]]:
+        """Yield runs of rows as the swept model takes them: as features, if it is the head."""
+        found, headless = self._found, self._model is not self._whole
+        numbers = sum(part[0].numel() for part in named_parts(next(rows.batches(1))[0]).values())
+        if not headless:
+            weights = sum(block.size for block in self._model.random_blocks())
+            numbers += found.output[0].numel() * min(found.activations, weights)
+        for x, y in rows.batches(max(1, min(_MAX_ROWS, _MAX_NUMBERS // numbers))):
+            if headless:
+                assert found.head
+                starts = range(0, num_rows(x), found.batch_size)
+                batches = (take(x, slice(at, at + found.batch_size)) for at in starts)
+                x = torch.cat([features(self._whole.network, found.head, b) for b in batches])
+            yield x, y
+            self._advance(len(y))
+
+    def _expand(self, train: Rows) -> Mapping[str, Expansion]:
+        model, values = self._model, {}
+        found = probe(model.network, next(train.batches(2))[0])
+        if model.likelihood.sites(found.output):
+            values = score_at_mode(model, {}, train, found.batch_size)[1]
+        return {
+            structure: AutoLaplace(model, structure=structure).expand(
+                model,
+                train,
+                values,
+                found,
+                seeds.generator(self._seed, "curvature", device=model.network.device),
+            )
+            for structure in dict.fromkeys(method.structure for _, method in self._settings)
+        }
+
+    def _posterior(self, precision: float | None, method: Laplace) -> GaussianPosterior:
+        expansion, heat = self._expansions[method.structure], method.likelihood_temperature
+        key = method.structure, precision, heat
+        if key not in self._tuned:
+            self._tuned[key] = _tune(self._model, expansion, precision, heat)
+        model, tuned = self._tuned[key]
+        predictive = Predictive(
+            link=method.link, temperature=method.temperature, logit_scale=method.logit_scale
+        )
+        return GaussianPosterior(
+            model,
+            model.likelihood.target_shape(self._found.output),
+            curvature=expansion.curvature,
+            curvature_scale=1 / (heat * tuned.noise_factor**2),
+            values=expansion.values_at(tuned),
+            log_evidence=math.nan,
+            predictive=predictive,
+        )
+
+
+def _tune(
+    model: BNN, expansion: Expansion, precision: float | None, likelihood_temperature: float
+) -> tuple[BNN, Tuned]:
+    """Set the prior precision if it is given, and tune by the evidence whatever is left open."""
+    blocks = model.random_blocks()
+    if precision is not None:
+        model = model.replace(plan=model.plan | dict.fromkeys(blocks, Isotropic(precision**-0.5)))
+    start = prior_precision(model)
+    free = torch.tensor([model.plan[block] == Isotropic() for block in blocks], device=start.device)
+    groups = (free.cumsum(0) - 1).where(free, -1)
+    tuned = expansion.maximize_evidence(Tuned(start), groups, likelihood_temperature)
+    priors = map(Isotropic, tuned.precision.rsqrt().tolist())
+    return model.replace(plan=model.plan | dict(zip(blocks, priors, strict=True))), tuned
