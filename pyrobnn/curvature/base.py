@@ -69,7 +69,8 @@ class Curvature(ABC):
                 f"The prior precision must be {count} positive numbers, one for each block, "
                 f"not {precision.tolist()}."
             )
-        return self._covariance(precision.clone(), float(scale))
+        with torch.inference_mode(False):
+            return self._covariance(precision.clone(), float(scale))
 
     def project(self, lin: Linearization, x: Inputs) -> Projection:
         """Do the network's share of predicting at `x`, for any number of `Covariance.moments`.
@@ -86,7 +87,11 @@ class Curvature(ABC):
     def _tapes(self, lin: Linearization, x: Inputs) -> Iterator[Tape]:
         if list(lin.layout.shapes.items()) != list(self.layout.shapes.items()):
             raise IncompatibleError("The curvature belongs to other blocks than the linearisation.")
-        return lin.tapes(x, width=self._width(), graph=wants_graph(x))
+        found, width, columns = lin.survey(x), self._width(), None
+        if found.head and not width and found.outputs == self.layout.blocks[0].shape[0]:
+            # All rows share the gradients, so their K × K rotation is best done seldom.
+            columns = 1 + found.outputs // 8
+        return lin.tapes(x, columns=columns, width=width, graph=wants_graph(x))
 
     def _width(self) -> int:
         """How many numbers a prediction holds for each output of a row."""

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from pyrobnn.curvature.base import Curvature
-from pyrobnn.curvature.blockwise import BlockwiseCurvature, BlockwiseSum
-from pyrobnn.curvature.full import FullCurvature, FullSum
+from pyrobnn.curvature.blockwise import BlockwiseCurvature
+from pyrobnn.curvature.full import FullCurvature
 from pyrobnn.curvature.ggn import GGN, Batches
 from pyrobnn.curvature.hessians import OutputHessian
 from pyrobnn.curvature.lanczos import lanczos, lanczos_numbers
 from pyrobnn.curvature.linearization import Linearization
 from pyrobnn.curvature.lowrank import LowRankCurvature
+from pyrobnn.curvature.sums import BlockwiseSum, FullSum
 from pyrobnn.data.inputs import Inputs, num_rows
 from pyrobnn.errors import DataError, DivergenceError
 from pyrobnn.network import Block
@@ -72,13 +73,13 @@ def compute_curvature(
             elif total is None:
                 total = BlockwiseSum(layout, found.factored if kind == "kron" else ())
             width = 0 if kind != "full" else layout.size * (1 if found.head else 4)
-            for tape in lin.tapes(x, columns=mc_samples, width=width):
+            stream = kind == "kron" and not found.head
+            for tape in lin.tapes(x, columns=mc_samples, width=width, stream=stream):
                 if mc_samples is None:
                     columns = hessian.root(tape.output)
                 else:
                     columns = hessian.sample(tape.output, mc_samples, generator)
-                for index, some in enumerate(columns.split(tape.max_columns)):
-                    total.add(tape.jacobians(some), new_rows=index == 0)
+                total.add(tape, columns)
                 if on_output is not None:
                     on_output(tape.output)
         assert total is not None
@@ -131,7 +132,7 @@ def memory_needed(
         rank = min(size, rank or DEFAULT_RANK)
         kept = rank * size * (item + 3 * 8) + 8 * (len(blocks) + 3) * rank**2
         if _holds_matrix(blocks):
-            return max(kept, 8 * (2 * size**2 + lanczos_numbers(size, rank)))
+            return max(kept, 8 * (3 * size**2 + lanczos_numbers(size, rank)))
         return max(kept, item * lanczos_numbers(size, rank))
     diagonal = size * (3 * 8 + 3 * item)
     if structure == "diag":

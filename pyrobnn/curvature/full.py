@@ -7,48 +7,8 @@ import torch
 from torch import Tensor
 
 from pyrobnn.curvature.base import Covariance, Curvature
-from pyrobnn.curvature.jacobians import Factored, Jacobian, times
+from pyrobnn.curvature.jacobians import Jacobian, times
 from pyrobnn.curvature.layout import BlockLayout
-from pyrobnn.curvature.memory import slices
-
-_PANEL = 128
-
-
-class FullSum:
-    """Adds up JᵀJ in float64. Only the upper triangle is computed, in the order of [W, b]."""
-
-    def __init__(self, layout: BlockLayout, device: torch.device) -> None:
-        self._layout = layout
-        self._upper = torch.zeros(layout.size, layout.size, dtype=torch.float64, device=device)
-
-    def add(self, jacobians: Sequence[Jacobian], *, new_rows: bool) -> None:
-        """Add some columns of some rows."""
-        part = jacobians[0]
-        if len(jacobians) == 1 and isinstance(part, Factored) and part.inputs.shape[-1] == 1:
-            self._add_dense_layer(part.grads[..., 0].double(), part.inputs[..., 0].double())
-            return
-        rows = torch.cat([part.dense().flatten(2) for part in jacobians], dim=-1)
-        rows = rows.flatten(0, 1).double()
-        for run in slices(self._layout.size, 1, _PANEL):
-            self._upper[run, run.start :].addmm_(rows[:, run].T, rows[:, run.start :])
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Return the symmetric matrix in the flat order."""
-        layout, matrix = self._layout, self._upper.triu_()
-        matrix += matrix.triu(1).T
-        indices = torch.arange(layout.size, device=matrix.device).split(layout.block_sizes)
-        order = layout.from_matrices(
-            [part.view(b.matrix_shape) for part, b in zip(indices, layout.blocks, strict=True)]
-        )
-        return {"matrix": matrix[order[:, None], order]}
-
-    def _add_dense_layer(self, grads: Tensor, inputs: Tensor) -> None:
-        """Add Σ_n (Σ_c g gᵀ) ⊗ a aᵀ, which is C times cheaper than going through J."""
-        by_row = grads.permute(2, 0, 1).contiguous()
-        outer, columns = (by_row @ by_row.mT).permute(1, 2, 0).contiguous(), len(inputs)
-        for row, start in enumerate(range(0, self._layout.size, columns)):
-            weighted = (outer[row, row:, None] * inputs).flatten(0, 1)
-            self._upper[start : start + columns, start:].addmm_(inputs, weighted.T)
 
 
 class FullCurvature(Curvature):

@@ -26,6 +26,7 @@ class GGN:
     def __init__(self, lin: Linearization, batches: Batches, hessian: OutputHessian) -> None:
         self.lin, self.batches, self.hessian = lin, batches, hessian
 
+    @torch.no_grad()
     def multiply(self, vectors: Tensor) -> Tensor:
         """Return G v for each of `vectors` (V, P), in one pass over the data.
 

@@ -104,8 +104,9 @@ class Factored:
 
     def square_sum(self) -> Tensor:
         if self.grads.shape[-1] > 1:
-            parts = (piece.square_sum() for _, piece in self._pieces())
-            return sum(parts, next(parts))
+            pieces = (piece.values.transpose(1, 2).square_() for _, piece in self._pieces())
+            parts = (squares.flatten(1).sum(0).view(squares.shape[1:]) for squares in pieces)
+            return sum(parts, next(parts)).sum(1)
         return self._every_row().square().sum(1).flatten(1) @ self.inputs.square().flatten(1).T
 
     def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
@@ -158,7 +159,7 @@ class Factored:
     def _pieces(self) -> Iterator[tuple[slice, Dense]]:
         grads = self._every_row()
         each = len(grads) * grads.shape[1] * len(self.inputs) * grads.element_size()
-        for run in slices(grads.shape[2], each, budget(grads.device)):
+        for run in slices(grads.shape[2], each, budget(grads.device) / 64):
             yield run, Dense(self.take(run).dense())
 
 
@@ -239,7 +240,10 @@ def times(jacobians: Sequence[Jacobian], matrices: Sequence[Tensor]) -> Tensor:
 
 
 def _rotate(features: Tensor, basis: Tensor | None) -> Tensor:
-    return features if basis is None else (basis.T @ features.flatten(1)).view(features.shape)
+    if basis is None:
+        return features
+    flat = features.flatten(1)  # the result keeps its order in memory
+    return ((flat.T @ basis).T if flat.stride(0) == 1 else basis.T @ flat).view(features.shape)
 
 
 def _gram(values: Tensor, weights: Tensor, diagonal: bool) -> Tensor:

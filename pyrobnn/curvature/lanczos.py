@@ -103,6 +103,6 @@ def _directions(vectors: Tensor) -> tuple[Tensor, Tensor]:
 def _finite(products: Tensor) -> Tensor:
     if not products.isfinite().all():
         raise DivergenceError(
-            "A curvature product is not finite. Check the weights and inputs for NaN or huge values."
+            "A curvature product is not finite. Look for NaN or huge weights and inputs."
         )
     return products

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from pyrobnn.curvature.calls import Call
 from pyrobnn.curvature.jacobians import Dense, Factored, Jacobian, Lookup
+from pyrobnn.curvature.patches import Patches
 from pyrobnn.network import Block
 
 
@@ -35,6 +36,8 @@ class RowAxis:
     def rows_first(self, tensor: Tensor, start: int, rows: int) -> Tensor:
         """View a tensor whose position axes begin at `start` with the rows at `start`."""
         axis = start + self.axis
+        if self.part == "whole":
+            return tensor.movedim(axis, start) if self.axis else tensor
         if self.part == "inner":
             return tensor.unflatten(axis, (-1, rows)).movedim(axis + 1, start)
         return tensor.unflatten(axis, (rows, -1)).movedim(axis, start)
@@ -46,13 +49,21 @@ class Layer:
     def __init__(self, call: Call, axis: RowAxis | None, rows: int) -> None:
         self.call, self._axis, self._rows = call, axis, rows
 
-    def arrange(self, grads: Sequence[Tensor]) -> Tensor:
-        """Stack C tensors of the output's shape as (features, C, N, T)."""
-        views = [self._rows_first(self.call.features_first(grad), 1) for grad in grads]
-        return _flatten_from(torch.stack(views, dim=1), 3)
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """View a tensor of the output's shape as (features, N, *positions)."""
+        return self._rows_first(self.call.features_first(tensor), 1)
+
+    def input_gram(self, dtype: torch.dtype) -> Tensor:
+        """Return Σ a aᵀ over all inputs or patches a of a linear or conv call."""
+        call = self.call
+        assert call.weight is not None
+        if call.kind == "conv" and (patches := Patches(call.arguments)).favours_gram():
+            return patches.gram(call.weight.bias is not None)
+        inputs = self._inputs.flatten(1).to(dtype)
+        return inputs @ inputs.T
 
     def jacobian(self, block: Block, grads: Tensor) -> Jacobian:
-        """Return the Jacobian of one of the call's blocks, given arranged gradients."""
+        """Return the Jacobian of one of the call's blocks, given gradients (features, C, N, T)."""
         call = self.call
         if block is call.bias or call.kind == "norm":
             sums = (grads if block is call.bias else grads * self._inputs[:, None]).sum(-1)
@@ -77,19 +88,17 @@ class Layer:
         """What the weight multiplies, (features, N, T), or an embedding's ids, (N, T)."""
         call, x = self.call, self.call.arguments["input"]
         if call.kind == "embedding":
-            return _flatten_from(self._rows_first(x, 0), 1).long()
+            return flatten_from(self._rows_first(x, 0), 1).long()
         if call.kind == "norm":
             plain = call.function(**call.arguments | {"weight": None, "bias": None})
-            return self.arrange([plain])[:, 0]
-        view = _patches(call.arguments) if call.kind == "conv" else x.movedim(-1, 0)
-        start = call.arguments["weight"].ndim - 1
-        view = self._rows_first(view, start)
-        features = math.prod(view.shape[:start])
+            return flatten_from(self.arrange(plain), 2)
         assert call.weight is not None
-        inputs = x.new_empty(features + (call.weight.bias is not None), *view.shape[start:])
-        inputs[:features].view(view.shape).copy_(view)
-        inputs[features:] = 1
-        return _flatten_from(inputs, 2)
+        bias = call.weight.bias is not None
+        if call.kind == "conv":
+            x = Patches(call.arguments).write(bias)
+        elif bias:
+            x = F.pad(x, (0, 1), value=1)
+        return flatten_from(self._rows_first(x.movedim(-1, 0), 1), 2)
 
     def _rows_first(self, tensor: Tensor, start: int) -> Tensor:
         if self._axis is None:
@@ -114,31 +123,6 @@ def join(parts: Sequence[Any]) -> Jacobian:
     return Dense(sum((part.dense() for part in parts[1:]), parts[0].dense()))
 
 
-def _flatten_from(tensor: Tensor, start: int) -> Tensor:
+def flatten_from(tensor: Tensor, start: int) -> Tensor:
+    """Merge the axes from `start` on into one, which has length one if there are none."""
     return tensor.reshape(*tensor.shape[:start], math.prod(tensor.shape[start:]))
-
-
-def _patches(arguments: dict[str, Any]) -> Tensor:
-    """View a convolution's input as (channels, *taps, [batch], *output positions)."""
-    x, taps = arguments["input"], arguments["weight"].shape[2:]
-    dims = len(taps)
-
-    def each(name: str, default: int) -> list[int]:
-        value = arguments.get(name, default)
-        values = [value] if isinstance(value, int) else list(value)
-        return values * (dims // len(values))
-
-    dilations = each("dilation", 1)
-    spans = [dilation * (tap - 1) for dilation, tap in zip(dilations, taps, strict=True)]
-    if arguments.get("padding") == "same":
-        pads = [(span // 2, span - span // 2) for span in spans]
-    elif arguments.get("padding") == "valid":
-        pads = []
-    else:
-        pads = [(pad, pad) for pad in each("padding", 0)]
-    if any(after for _, after in pads):
-        x = F.pad(x, [side for pair in reversed(pads) for side in pair])
-    channel = x.ndim - dims - 1
-    for dim, (span, stride) in enumerate(zip(spans, each("stride", 1), strict=True)):
-        x = x.unfold(channel + 1 + dim, span + 1, stride)[..., :: dilations[dim]]
-    return x.movedim((channel, *range(-dims, 0)), tuple(range(dims + 1)))

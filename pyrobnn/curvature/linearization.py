@@ -118,7 +118,13 @@ class Linearization:
         return regular and 2 * vectors > found.outputs + 2
 
     def tapes(
-        self, x: Inputs, *, columns: int | None = None, width: int = 0, graph: bool = False
+        self,
+        x: Inputs,
+        *,
+        columns: int | None = None,
+        width: int = 0,
+        graph: bool = False,
+        stream: bool = False,
     ) -> Iterator[Tape]:
         """Record forward passes over runs of the rows, in order.
 
@@ -127,6 +133,8 @@ class Linearization:
             columns: How many cotangents each row will get; by default K.
             width: How many numbers the caller will hold for each row and cotangent.
             graph: Whether results must be differentiable in `x`.
+            stream: Favour many rows and few cotangents at a time, which suits a caller that
+                only sums over the gradients.
         """
         found = self.survey(x)
         size = self.mode.element_size() * max(1, row_size(x) / max(1, found.inputs))
@@ -134,11 +142,12 @@ class Linearization:
         fixed = size * (found.activations / (2 if found.head else 1) + found.patches)
         each = size * (2 * found.grads + found.outputs + width)
         if len(found.watched) < len(self.blocks):
-            each += size * found.activations
-        row = fixed + each * (columns or found.outputs)
+            each, stream = each + size * found.activations, False
+        row = fixed + each * (1 if stream else columns or found.outputs)
+        limit = self._budget / 4 if stream else max(self._budget, _ONE_ROW)
 
         def record(rows: Inputs) -> Tape:
-            fit = max(1, int(max(self._budget, _ONE_ROW) / num_rows(rows) // each))
+            fit = max(1, int(limit / num_rows(rows) / each))
             return Tape(self._function, found, rows, graph=graph, max_columns=fit)
 
         for run in slices(num_rows(x), row, 0 if found.selects else self._budget):
@@ -192,7 +201,7 @@ class Linearization:
 
         with function.running(grad=graph or bool(leaves), transforms=True):
             if len(vectors) > 1:
-                return torch.vmap(push, out_dims=(None, 0))(vectors)
+                return torch.vmap(push, out_dims=(None, 0))(vectors)  # type: ignore[arg-type]
             output, tangent = push(vectors[0])
             return output, tangent[None]
 

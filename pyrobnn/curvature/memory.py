@@ -10,7 +10,7 @@ def budget(device: torch.device) -> int:
 
     A CPU is fastest while they stay near its cache; an accelerator wants large steps.
     """
-    return 2**25 if device.type == "cpu" else 2**30
+    return 2**26 if device.type == "cpu" else 2**30
 
 
 def slices(total: int, item_bytes: float, limit: float) -> list[slice]:

@@ -80,8 +80,7 @@ def survey(function: BlockFunction, x: Inputs) -> Survey:
     axes = [_row_axis(*found, scales) for found in zip(calls, plain, scaled, strict=False)]
     if not meter.selects:
         unwatched |= {b for c, a in zip(calls, axes, strict=True) if a is None for b in c.blocks}
-    if unwatched or None in axes:
-        _check_rows_apart(function, x, output.detach())
+    _check_rows_apart(function, x, output.detach())
     kept = [
         ([block for block in call.blocks if block not in unwatched], axis)
         for call, axis in zip(calls, axes, strict=True)

@@ -1,6 +1,7 @@
 """One forward pass over a few rows, from which each row's Jacobian can be read."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -8,11 +9,14 @@ from torch import Tensor
 from pyrobnn.curvature.calls import Recorder
 from pyrobnn.curvature.function import BlockFunction, gradients, pull_back
 from pyrobnn.curvature.jacobians import Dense, Factored, Jacobian
-from pyrobnn.curvature.layers import Layer, RowAxis, join
+from pyrobnn.curvature.layers import Layer, RowAxis, flatten_from, join
 from pyrobnn.curvature.memory import slices
+from pyrobnn.curvature.pooling import QuickPooling
 from pyrobnn.curvature.survey import Survey, position_shape
 from pyrobnn.data.inputs import Inputs, map_inputs, num_rows, take
 from pyrobnn.network import Block
+
+Uses: TypeAlias = dict[Block, list[tuple[Layer, Tensor]]]
 
 
 class Tape:
@@ -62,18 +66,32 @@ class Tape:
         `cotangents` is (C, N, *O), or (C, 1, *O) if all rows share them. The default is the
         identity, which gives the Jacobian of the K outputs.
         """
-        blocks = self._function.layout.blocks
         if cotangents is None:
             (cotangents,) = self.identity(split=False)
+        return self.assemble(self._function.layout.blocks, self.backward(cotangents), cotangents)
+
+    def backward(self, cotangents: Tensor) -> Uses:
+        """Return each watched block's calls, with the gradients (features, C, N, T) at them.
+
+        A block that turns out to have another use too is left out.
+        """
         with self._function.running(grad=self._graph):
-            if self._head and self.output.ndim == 2:
-                return [self._layers[0].jacobian(blocks[0], cotangents.permute(2, 0, 1)[..., None])]
-            cotangents = cotangents.expand(len(cotangents), *self.output.shape)
-            if self._head:
-                (layer,) = self._layers
-                return [layer.jacobian(blocks[0], layer.arrange(cotangents.unbind()))]
-            found = self._watched_jacobians(cotangents)
+            if not self._head:
+                return self._pull(cotangents.expand(len(cotangents), *self.output.shape))
+            if self.output.ndim > 2:
+                cotangents = cotangents.expand(len(cotangents), *self.output.shape)
+            grads = flatten_from(cotangents.movedim(-1, 0), 3)
+            return {self._watched[0]: [(self._layers[0], grads)]}
+
+    def assemble(self, blocks: Sequence[Block], uses: Uses, cotangents: Tensor) -> list[Jacobian]:
+        """Return the Jacobians of `blocks`, given what `backward` made of `cotangents`."""
+        found: dict[Block, Jacobian] = {}
+        with self._function.running(grad=self._graph):
+            for block in uses.keys() & blocks:
+                parts = [layer.jacobian(block, grads) for layer, grads in uses[block]]
+                found[block] = join(parts) if parts else self._zero(block, len(cotangents))
         if others := [block for block in blocks if block not in found]:
+            cotangents = cotangents.expand(len(cotangents), *self.output.shape)
             grads = self._row_gradients(others, cotangents)
             found |= {block: Dense(block.to_matrix(grads)) for block in others}
         return [found[block] for block in blocks]
@@ -82,29 +100,33 @@ class Tape:
         function = self._function
         with function.running(grad=self._graph or not self._head, transforms=self._graph):
             self._leaves = function.leaves(self._watched)
-            with Recorder(self._watched, self._leaves, edges=not self._head) as recorder:
+            recorder = Recorder(self._watched, self._leaves, edges=not self._head)
+            with QuickPooling(), recorder:
                 self._output = function(self._leaves, self._x)
         return recorder
 
-    def _watched_jacobians(self, cotangents: Tensor) -> dict[Block, Jacobian]:
-        count = len(self._layers)
+    def _pull(self, cotangents: Tensor) -> Uses:
         inputs = [*(layer.call.edge for layer in self._layers), *self._leaves.values()]
-        passes = [pull_back(self._output, inputs, one, graph=self._graph) for one in cotangents]
-        columns = list(zip(*passes, strict=True))
-        del passes
-        stray = {n for n, g in zip(self._leaves, columns[count:], strict=True) if g[0] is not None}
-        parts: dict[Block, list[Jacobian]] = {block: [] for block in self._watched}
-        for layer in self._layers:
-            grads = columns.pop(0)
-            if grads[0] is not None:
-                arranged = layer.arrange(grads)
-                for block in layer.call.blocks:
-                    parts[block].append(layer.jacobian(block, arranged))
-        return {
-            block: join(found) if found else self._zero(block, len(cotangents))
-            for block, found in parts.items()
-            if not stray & block.shapes.keys()
-        }
+        stacks: dict[Layer, Tensor] = {}
+        for column, cotangent in enumerate(cotangents):
+            grads = pull_back(self._output, inputs, cotangent, graph=self._graph)
+            for layer, grad in zip(self._layers, grads, strict=False):
+                if grad is None:
+                    continue
+                view = layer.arrange(grad)
+                if len(cotangents) == 1:
+                    stacks[layer] = view[:, None]
+                else:  # stored at once, while it is still in the cache
+                    if layer not in stacks:
+                        stacks[layer] = view.new_empty(len(view), len(cotangents), *view.shape[1:])
+                    stacks[layer][:, column] = view
+        at_leaves = zip(self._leaves, grads[len(self._layers) :], strict=True)
+        stray = {name for name, grad in at_leaves if grad is not None}
+        uses: Uses = {block: [] for block in self._watched}
+        for layer, stack in stacks.items():
+            for block in layer.call.blocks:
+                uses[block].append((layer, flatten_from(stack, 3)))
+        return {block: found for block, found in uses.items() if not stray & block.shapes.keys()}
 
     def _zero(self, block: Block, count: int) -> Factored:
         rows, columns = block.matrix_shape

@@ -11,6 +11,7 @@ from pyrobnn.curvature import (
     memory_needed,
     restore_curvature,
 )
+from pyrobnn.curvature.patches import Patches
 from pyrobnn.errors import DataError, DivergenceError, FormatError, SettingError
 from pyrobnn.network import find_blocks
 from tests import zoo
@@ -92,7 +93,9 @@ def test_kronecker_factors_are_those_of_rows_taken_one_by_one(name):
         ),
     ],
 )
-def test_kfac_is_exact_for_one_layer_under_a_unit_gaussian(layer, shape):
+@pytest.mark.parametrize("by_lines", [False, True])
+def test_kfac_is_exact_for_one_layer_under_a_unit_gaussian(layer, shape, by_lines, monkeypatch):
+    monkeypatch.setattr(Patches, "favours_gram", lambda self: by_lines)
     net = layer().double()
     lookup = isinstance(net, nn.Embedding)
     x = torch.randint(6, (7, *shape)) if lookup else torch.randn(7, *shape, dtype=torch.float64)
