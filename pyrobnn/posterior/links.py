@@ -145,7 +145,7 @@ def _contrasts(classes: int, device: torch.device) -> Tensor:
     """Helmert's orthonormal basis (K, K - 1) of the vectors that sum to zero."""
     k = torch.arange(1, classes, dtype=torch.float64, device=device)
     index = torch.arange(classes, device=device)[:, None]
-    return ((index < k) - k * (index == k)) / (k * (k + 1)).sqrt()
+    return ((index < k).double() - k * (index == k)) / (k * (k + 1)).sqrt()
 
 
 def _root(reduced: Tensor, covariance: Tensor) -> Tensor:

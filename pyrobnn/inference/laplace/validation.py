@@ -55,9 +55,9 @@ def tune_on_rows(
         if first.values:
             log_noise = search(
                 lambda at: score(build(candidate(log_ratio, at))), [-2, -1, 0, 1, 2, 3]
-            )  # noqa: B023
+            )
         if free.any():
             log_ratio = search(
                 lambda at: score(build(candidate(at, log_noise))), [-6, -3, 0, 3, 6, 9, 12]
-            )  # noqa: B023
+            )
     return candidate(log_ratio, log_noise)

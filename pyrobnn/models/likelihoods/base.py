@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
 from pyrobnn.curvature.hessians import OutputHessian
@@ -53,6 +54,17 @@ class Likelihood(ABC):
     def log_prob(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         """Return `distribution(...).log_prob(y)`; subclasses skip building the distribution."""
         return self.distribution(output, values).log_prob(y)
+
+    def gradient(
+        self, output: Tensor, y: Tensor, values: Mapping[str, Tensor], weight: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Differentiate -weight · Σ log_prob with respect to the output and to each of `values`."""
+        leaves = {name: value.detach().requires_grad_() for name, value in values.items()}
+        output = output.detach().requires_grad_()
+        with torch.enable_grad():
+            loss = -weight * self.log_prob(output, y, leaves).sum()
+        first, *rest = torch.autograd.grad(loss, [output, *leaves.values()])
+        return first, dict(zip(leaves, rest, strict=True))
 
     @abstractmethod
     def hessian(self, values: Mapping[str, Tensor]) -> OutputHessian:

@@ -69,6 +69,15 @@ class Categorical(Likelihood):
         log_probs = self.logits(output).log_softmax(-1)
         return log_probs.gather(-1, y.expand(log_probs.shape[:-1]).unsqueeze(-1)).squeeze(-1)
 
+    def gradient(
+        self, output: Tensor, y: Tensor, values: Mapping[str, Tensor], weight: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        # With the classes next to last, softmax runs along whole rows, which is faster.
+        probs = self.logits(output).mT.softmax(-2)
+        index = y.unsqueeze(-2).expand(*probs.shape[:-2], 1, -1)
+        slope = probs.scatter_(-2, index, -1.0, reduce="add").mul_(weight).mT
+        return slope if self._axis == -1 else slope.movedim(-1, self._axis), {}
+
     def hessian(self, values: Mapping[str, Tensor]) -> SoftmaxHessian:
         return SoftmaxHessian(self._axis)
 
@@ -98,6 +107,11 @@ class Bernoulli(Likelihood):
 
     def log_prob(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         return functional.logsigmoid((2 * y - 1) * output)
+
+    def gradient(
+        self, output: Tensor, y: Tensor, values: Mapping[str, Tensor], weight: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return output.sigmoid().sub_(y).mul_(weight), {}
 
     def hessian(self, values: Mapping[str, Tensor]) -> DiagonalHessian:
         return DiagonalHessian(lambda output: output.sigmoid() * (-output).sigmoid())

@@ -71,6 +71,16 @@ class Gaussian(Likelihood):
         scale = self.noise(output, values)
         return -0.5 * ((y - output) / scale).square() - (torch.log(scale) + _HALF_LOG_TAU)
 
+    def gradient(
+        self, output: Tensor, y: Tensor, values: Mapping[str, Tensor], weight: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        scale = self.noise(output, values)
+        z, factor = (output - y).div_(scale), scale.reciprocal().mul_(weight)
+        if self.scale is not None:
+            return z.mul_(factor), {}
+        squares = z.square().sum_to_size(scale.shape)
+        return z.mul_(factor), {NOISE: squares.sub_(z.numel() // scale.numel()).mul_(factor).neg_()}
+
     def hessian(self, values: Mapping[str, Tensor]) -> DiagonalHessian:
         return DiagonalHessian(lambda output: self.noise(output, values) ** -2)
 

@@ -1,0 +1,127 @@
+"""Backpropagation by hand through a plain stack of dense layers.
+
+For the small networks that suit sampling best, autograd's bookkeeping costs more than the
+arithmetic. Only stacks whose structure is certain from their classes come this way.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pyrobnn.models.nets import MLP
+from pyrobnn.network import Network
+
+_aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Activation:
+    """`forward(z)` may overwrite z if `backward(slope, z, forward(z))` does not read it."""
+
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+_ACTIVATIONS: dict[type, _Activation] = {
+    nn.ReLU: _Activation(
+        torch.relu_, lambda g, _, a: _aten.threshold_backward.grad_input(g, a, 0, grad_input=g)
+    ),
+    nn.Tanh: _Activation(
+        torch.tanh_, lambda g, _, a: _aten.tanh_backward.grad_input(g, a, grad_input=g)
+    ),
+    nn.SiLU: _Activation(
+        nn.functional.silu, lambda g, z, _: _aten.silu_backward.grad_input(g, z, grad_input=g)
+    ),
+}
+
+
+def dense_layers(network: Network) -> list[tuple[str, _Activation | None]] | None:
+    """List each `Linear`'s name prefix and the activation after it, or `None` for other networks."""
+    net = network.module
+    modules = dict(net.named_modules(remove_duplicate=False))
+    hooked = any(
+        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules.values()
+    )
+    tied = len(list(net.named_parameters(remove_duplicate=False))) > len(network.weights)
+    if hooked or tied or any("forward" in vars(module) for module in modules.values()):
+        return None
+    if type(net) is MLP:
+        hidden = [[f"hidden.{index}", "activation"] for index in range(len(net.hidden))]
+        order = [name for pair in hidden for name in pair] + ["output"]
+    else:
+        order = [name for name, module in modules.items() if type(module) is not nn.Sequential]
+    layers: list[tuple[str, _Activation | None]] = []
+    for name in order:
+        kind = type(modules[name])
+        if kind is nn.Linear:
+            layers.append((f"{name}." if name else "", None))
+        elif kind in _ACTIVATIONS and layers and layers[-1][1] is None:
+            layers[-1] = (layers[-1][0], _ACTIVATIONS[kind])
+        else:
+            return None
+    return layers
+
+
+class DenseStack:
+    """The forward and backward pass of `dense_layers`, for one chain or for several at once.
+
+    Activations are held as (chains, features, rows), which suits narrow layers.
+
+    Args:
+        layers: From `dense_layers`.
+        weights: Every parameter; those of several chains lead with an axis for them.
+        gradients: Where to write the gradient of each parameter that needs one.
+        chains: How many there are.
+    """
+
+    def __init__(
+        self,
+        layers: list[tuple[str, _Activation | None]],
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        chains: int,
+    ) -> None:
+        self._chains, self._layers = chains, []
+        self._product: Callable[..., Tensor] = torch.mm if chains == 1 else torch.bmm
+        lead = () if chains == 1 else (chains,)
+        for prefix, activation in layers:
+            weight, bias = weights[f"{prefix}weight"], weights.get(f"{prefix}bias")
+            weight = weight.expand(*lead, *weight.shape[-2:])
+            column = None if bias is None else bias.unsqueeze(-1)
+            slopes = gradients.get(f"{prefix}weight"), gradients.get(f"{prefix}bias")
+            self._layers.append((weight, weight.mT, column, activation, *slopes))
+        needed = [any(slope is not None for slope in layer[4:]) for layer in self._layers]
+        self._first = needed.index(True) if any(needed) else len(needed)
+        self._saved: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (rows, inputs), or (chains, rows, inputs), to (*chains, rows, outputs)."""
+        signal = x.mT if self._chains == 1 or x.ndim == 3 else x.mT.expand(self._chains, -1, -1)
+        self._saved = []
+        for weight, _, bias, activation, _, _ in self._layers:
+            before, linear = signal, self._product(weight, signal)
+            if bias is not None:
+                linear += bias
+            signal = linear if activation is None else activation.forward(linear)
+            self._saved.append((before, linear, signal))
+        return signal.mT
+
+    def backward(self, slope: Tensor) -> None:
+        """Write the gradients, given that with respect to the last output, which is used up."""
+        slope = slope.mT
+        for index in range(len(self._layers) - 1, self._first - 1, -1):
+            _, transposed, _, activation, weight_slope, bias_slope = self._layers[index]
+            before, linear, after = self._saved[index]
+            if activation is not None:
+                slope = activation.backward(slope, linear, after)
+            if weight_slope is not None and self._chains == 1:
+                torch.mm(slope, before.mT, out=weight_slope)
+            elif weight_slope is not None:  # bmm is slow to write into a strided buffer
+                weight_slope.copy_(torch.bmm(slope, before.mT))
+            if bias_slope is not None:
+                torch.sum(slope, -1, out=bias_slope)
+            if index > self._first:
+                outer = slope.shape[-2] == 1
+                slope = transposed * slope if outer else self._product(transposed, slope)

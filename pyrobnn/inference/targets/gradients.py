@@ -1,0 +1,152 @@
+"""The hot loop of every stochastic method: the gradient of a `DirectTarget`, batch after batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributions import ExpTransform
+
+from pyrobnn.data.inputs import Inputs, map_inputs
+from pyrobnn.data.rows import Batch, Rows
+from pyrobnn.inference.targets.dense import DenseStack, dense_layers
+
+if TYPE_CHECKING:
+    from pyrobnn.inference.targets.direct import DirectTarget
+
+
+class DirectGradients:
+    """Gradients at a position buffer, (chains, size), whose views serve as the weights.
+
+    Attributes:
+        prior_weight: A factor on the sites that are not normal, for VI's weighted KL.
+    """
+
+    def __init__(
+        self,
+        target: "DirectTarget",
+        position: Tensor,
+        batch_size: int,
+        generators: Sequence[torch.Generator],
+        quadratic: bool,
+    ) -> None:
+        self._target, self._position, self._quadratic = target, position, quadratic
+        self._chains, self._buffer = len(position), torch.zeros_like(position)
+        self.prior_weight = 1.0
+        model, rows, single = target.model, target.rows, len(position) == 1
+        self._views = target.layout.unflatten(position[0] if single else position)
+        self._slopes = target.layout.unflatten(self._buffer[0] if single else self._buffer)
+        self._leaves = {name: view.detach().requires_grad_() for name, view in self._views.items()}
+        weights = model.weights(self._leaves)
+        plain = all(
+            w is self._leaves.get(n) and n not in target.transforms for n, w in weights.items()
+        )
+        self._weights = weights if plain else None
+        offset = target.precision * target.center
+        self._offset = offset if quadratic and offset.any() else None
+
+        size = min(batch_size, len(rows))
+        self._scale = target.num_data / size
+        self._split = not single and not (size == len(rows) and rows.in_memory)
+        self._batches = (
+            _chain_batches(rows, size, generators)
+            if self._split
+            else rows.shuffled(size, generators[0])
+        )
+        self._other: Tensor | float = 0.0
+
+        self._stack, x = None, next(rows.batches(1))[0] if rows.in_memory else None
+        exponential = all(isinstance(move, ExpTransform) for move in target.transforms.values())
+        if (
+            plain
+            and exponential
+            and not target.other_sites
+            and isinstance(x, Tensor)
+            and x.ndim == 2
+        ):
+            layers = dense_layers(model.network)
+            if layers:
+                self._stack = DenseStack(
+                    layers, model.network.weights | self._views, self._slopes, self._chains
+                )
+                self._own = target.own_values(self._views, self._chains)
+                self._own_slopes = target.own_values(self._slopes, self._chains)
+
+    def __call__(self) -> Tensor:
+        x, y = next(self._batches)
+        if self._stack is None:
+            self._by_autograd(x, y)
+        else:
+            self._by_hand(self._stack, x, y)
+        if self._quadratic:
+            self._buffer.addcmul_(self._position, self._target.precision)
+            if self._offset is not None:
+                self._buffer.sub_(self._offset)
+        return self._buffer
+
+    def potential(self) -> Tensor:
+        with torch.no_grad():
+            entries = self._target.model.likelihood.log_prob(*self._last)
+        potential = (
+            -self._scale * entries.reshape(self._chains, -1).sum(1)
+            - self.prior_weight * self._other
+        )
+        return potential + self._target.quadratic(self._position) if self._quadratic else potential
+
+    def _by_hand(self, stack: DenseStack, x: Inputs, y: Tensor) -> None:
+        assert isinstance(x, Tensor)
+        output, logs = stack.forward(x), self._target.transforms
+        own = {name: value.exp() if name in logs else value for name, value in self._own.items()}
+        self._last = output, self._align(output, y), own
+        slope, own_slopes = self._target.model.likelihood.gradient(*self._last, self._scale)
+        stack.backward(slope)
+        for site in self._target.own_sites:
+            name = site.name
+            torch.mul(
+                own_slopes[name], own[name] if name in logs else 1, out=self._own_slopes[name]
+            )
+
+    def _by_autograd(self, x: Inputs, y: Tensor) -> None:
+        target, values = self._target, self._leaves
+        network = target.model.network
+        with torch.enable_grad():
+            if target.transforms:
+                values = values | {n: move(values[n]) for n, move in target.transforms.items()}
+            weights = self._weights or target.model.weights(values)
+            output = (
+                network(weights, x)
+                if self._chains == 1
+                else network.map(weights, x, split_x=self._split)
+            )
+            own = target.own_values(values, self._chains)
+            other = target.other_log_prior(self._leaves, values) if target.other_sites else None
+        with torch.no_grad():
+            self._last = (
+                output.detach(),
+                self._align(output, y),
+                {n: v.detach() for n, v in own.items()},
+            )
+            slope, own_slopes = target.model.likelihood.gradient(*self._last, self._scale)
+        pairs = [(output, slope), *((own[s.name], own_slopes[s.name]) for s in target.own_sites)]
+        if other is not None:
+            pairs.append((other, torch.full_like(other, -self.prior_weight)))
+            self._other = other.detach()
+        roots, cotangents = zip(*pairs, strict=True)
+        parts = torch.autograd.grad(
+            roots, list(self._leaves.values()), cotangents, materialize_grads=True
+        )
+        torch._foreach_copy_(list(self._slopes.values()), parts)
+
+    def _align(self, output: Tensor, y: Tensor) -> Tensor:
+        align = self._target.model.likelihood.align
+        if not self._split:
+            return align(output if self._chains == 1 else output[0], y)
+        return align(output[0], y.flatten(0, 1)).unflatten(0, y.shape[:2])
+
+
+def _chain_batches(rows: Rows, size: int, generators: Sequence[torch.Generator]) -> Iterator[Batch]:
+    """Yield each chain's own batch, stacked along a first axis."""
+    shape = (len(generators), size)
+    for indices in zip(*(rows.indices(size, generator) for generator in generators), strict=True):
+        x, y = rows.select(torch.cat(indices))
+        yield map_inputs(lambda part: part.unflatten(0, shape), x), y.unflatten(0, shape)
