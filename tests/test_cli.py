@@ -41,7 +41,7 @@ def test_help_answers_without_torch():
 
 def test_predictions_are_csv_in_the_targets_units(cli, tmp_path):
     said = cli("fit houses.csv --target Price --model linear.toml --method laplace --out p.st").err
-    assert "The task is regression" in said and "'town': 2 categories" in said
+    assert "The task is regression" in said and "2 categories (=North, South): 'town'" in said
     (tmp_path / "new.csv").write_text("mean;TOWN;Size\na;south;100,5\nb;=North;\nc;West;80\n")
     assert "'Size' has no value in line 3" in cli("predict p.st new.csv", 2).err
 

@@ -83,10 +83,10 @@ class Column:
     def describe(self) -> str:
         """Say in a few words how the column is read."""
         if self.kind == "ignored":
-            return f"ignored: {self.reason}"
-        text = self.kind
+            return f"ignored, as {self.reason}"
+        text = f"read as {self.kind}s"
         if self.kind == "category":
-            text = f"{len(self.categories)} categories ({listing(self.categories)})"
+            text = f"read as {len(self.categories)} categories ({listing(self.categories)})"
         if self.cycles:
             text += f", with the time of {' and '.join(self.cycles)}"
         return text + (", gaps filled with the mean and flagged" if self.flags_gaps else "")

@@ -112,7 +112,7 @@ class Run:
             trained.network.module.to(self.device)
             tests = {angle: split.rotated(angle) for angle in angles}
             models = {model.name: {self.seed: trained}}
-            found = diagnostics.sweep(models, split.train, tests, grid)  # type: ignore[attr-defined]
+            found = diagnostics.sweep(models, split.train, tests, grid)
             found.to_netcdf(path, engine="h5netcdf")
 
         start = self._key(self.pretraining, pretrained=False, use_valid=True)

@@ -43,7 +43,9 @@ def reading(split: Split) -> list[str]:
         alike: dict[str, list[str]] = {}
         for column in split.preprocessing.columns:
             alike.setdefault(column.describe(), []).append(repr(column.name))
-        lines += [f"{listing(names, 40)}: {how}." for how, names in alike.items()]
+        lines += [
+            f"{how[0].upper()}{how[1:]}: {listing(names, 40)}." for how, names in alike.items()
+        ]
     return lines
 
 
