@@ -38,8 +38,7 @@ class Dense:
 
     def rotate(self, left: Tensor | None, right: Tensor | None) -> "Dense":
         """Return leftᵀ J right, where `None` is the identity."""
-        values = self.values if right is None else self.values @ right
-        return Dense(values if left is None else (values.mT @ left).mT)
+        return Dense(_rotate_rows(_rotate_columns(self.values, right), left))
 
     def square_sum(self) -> Tensor:
         """Return Σ_n Σ_c J², of shape (rows, columns)."""
@@ -62,58 +61,51 @@ class Dense:
 class Factored:
     """J_nc = Σ_t g_nct a_ntᵀ, for a linear map applied at T positions of each row.
 
-    Features lead, so that rotations and Gram matrices are single matrix products. The methods
-    are those of `Dense`.
+    The methods are those of `Dense`.
 
     Attributes:
-        grads: The gradients g at the layer's output, (rows, C, N, T). Where all data rows have
+        grads: The gradients g at the layer's output, (N, C, rows, T). Where all data rows have
             the same, as at a final layer, the axis N may have length one.
-        inputs: The layer's inputs or patches a, with a one for the bias, (columns, N, T).
+        inputs: The layer's inputs or patches a, with a one for the bias, (N, T, columns).
     """
 
     grads: Tensor
     inputs: Tensor
 
     def dense(self) -> Tensor:
-        grads = self._every_row()
-        rows, count, size, positions = grads.shape
-        left = grads.reshape(rows * count, size, positions).transpose(0, 1)
-        right = self.inputs.permute(1, 2, 0)
-        product = left * right if positions == 1 else left @ right
-        return product.unflatten(1, (rows, count)).transpose(1, 2)
+        if self.grads.shape[-1] == 1:
+            return self.grads * self.inputs[:, None]
+        return (self.grads.flatten(1, 2) @ self.inputs).unflatten(1, self.grads.shape[1:3])
 
     def take(self, run: slice) -> "Factored":
-        return Factored(self._every_row()[:, :, run], self.inputs[:, run])
+        return Factored(self._every_row()[run], self.inputs[run])
 
     def compact(self) -> "Dense | Factored":
-        rows, count, _, positions = self.grads.shape
-        columns = len(self.inputs)
-        if count * rows * columns < positions * (count * rows + columns):
-            return Dense(self.dense().contiguous())
-        return self
+        count, rows, positions, columns = self._sizes()
+        smaller = count * rows * columns < positions * (count * rows + columns)
+        return Dense(self.dense()) if smaller else self
 
     def double(self) -> "Factored":
         return Factored(self.grads.double(), self.inputs.double())
 
     def rotate(self, left: Tensor | None, right: Tensor | None) -> "Dense | Factored":
-        rows, count, _, positions = self.grads.shape
-        columns = len(self.inputs)
+        count, rows, positions, columns = self._sizes()
         if count * rows * columns * (rows + columns) < positions * (count * rows**2 + columns**2):
             return Dense(self.dense()).rotate(left, right)
-        return Factored(_rotate(self.grads, left), _rotate(self.inputs, right))
+        return Factored(_rotate_rows(self.grads, left), _rotate_columns(self.inputs, right))
 
     def square_sum(self) -> Tensor:
         if self.grads.shape[-1] > 1:
-            pieces = (piece.values.transpose(1, 2).square_() for _, piece in self._pieces())
-            parts = (squares.flatten(1).sum(0).view(squares.shape[1:]) for squares in pieces)
-            return sum(parts, next(parts)).sum(1)
-        return self._every_row().square().sum(1).flatten(1) @ self.inputs.square().flatten(1).T
+            parts = (piece.values.square_().flatten(0, 1).sum(0) for _, piece in self._pieces())
+            return sum(parts, next(parts))
+        grads = self._every_row().square().sum(1).mT.flatten(0, 1)
+        return grads.T @ self.inputs.square().flatten(0, 1)
 
     def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
         if self.grads.shape[-1] != 1:
             return torch.cat([piece.gram(weights, diagonal) for _, piece in self._pieces()])
-        spread = (self.inputs[..., 0].square().T @ weights.T).double()
-        grads = self.grads[..., 0].permute(2, 1, 0).double().contiguous()
+        spread = (self.inputs[:, 0].square() @ weights.T).double()
+        grads = self.grads[..., 0].double()
         if diagonal and len(grads) == 1:
             return spread @ grads[0].square().T
         return _gram(grads, spread[:, None], diagonal)
@@ -121,45 +113,46 @@ class Factored:
     def times(self, matrices: Tensor) -> Tensor:
         if self._cheaper_dense(len(matrices)):
             return torch.cat([piece.times(matrices) for _, piece in self._pieces()])
-        grads, parts = self._by_row(), []
+        grads, parts = self.grads.mT.flatten(2), []
         for run in self._runs(len(matrices)):
-            moved = self.inputs.flatten(1).T @ matrices[run].flatten(0, 1).T
-            moved = moved.view(*self.inputs.shape[1:], *matrices[run].shape[:2])
-            parts.append(grads @ moved.transpose(1, 2).flatten(2).mT)
+            moved = self.inputs @ matrices[run].flatten(0, 1).T
+            moved = moved.unflatten(2, matrices[run].shape[:2]).transpose(1, 2)
+            parts.append(grads @ moved.flatten(2).mT)
         return torch.cat(parts, dim=-1)
 
     def combine(self, coefficients: Tensor) -> Tensor:
         if self._cheaper_dense(coefficients.shape[-1]):
             parts = (piece.combine(coefficients[run]) for run, piece in self._pieces())
             return sum(parts, next(parts))
-        grads, inputs, totals = self._by_row(), self.inputs.flatten(1).T, []
-        rows, positions = len(self.grads), self.grads.shape[-1]
+        _, rows, positions, _ = self._sizes()
+        grads, totals = self.grads.mT.flatten(2), []
         for run in self._runs(coefficients.shape[-1]):
             mixed = (coefficients[..., run].mT @ grads).unflatten(2, (positions, rows))
-            totals.append(torch.tensordot(mixed.transpose(1, 2).flatten(0, 1), inputs, ([0], [0])))
+            totals.append(torch.tensordot(mixed, self.inputs, dims=([0, 2], [0, 1])))
         return torch.cat(totals)
 
-    def _every_row(self) -> Tensor:
-        return self.grads.expand(-1, -1, self.inputs.shape[1], -1)
+    def _sizes(self) -> tuple[int, ...]:
+        """C, rows, T and columns."""
+        return *self.grads.shape[1:], self.inputs.shape[-1]
 
-    def _by_row(self) -> Tensor:
-        return self.grads.permute(2, 1, 3, 0).flatten(2).contiguous()
+    def _every_row(self) -> Tensor:
+        return self.grads.expand(len(self.inputs), -1, -1, -1)
 
     def _cheaper_dense(self, vectors: int) -> bool:
         # Multiply-adds, with a pass through memory counted as 16 of them.
-        _, count, _, positions = self.grads.shape
-        columns = len(self.inputs)
+        count, _, positions, columns = self._sizes()
         factored = vectors * positions * (columns + count + 16)
         return count * columns * (vectors + positions + 16) < factored
 
     def _runs(self, vectors: int) -> list[slice]:
-        each = len(self.grads) * self.inputs[0].nbytes
+        each = len(self.inputs) * self.grads[0, 0].nbytes
         return slices(vectors, 4 * each, budget(self.grads.device))
 
     def _pieces(self) -> Iterator[tuple[slice, Dense]]:
-        grads = self._every_row()
-        each = len(grads) * grads.shape[1] * len(self.inputs) * grads.element_size()
-        for run in slices(grads.shape[2], each, budget(grads.device) / 64):
+        """Yield J for runs of the data rows, each small enough to stay in the cache."""
+        count, rows, _, columns = self._sizes()
+        each = count * rows * columns * self.grads.element_size()
+        for run in slices(len(self.inputs), each, budget(self.grads.device) / 64):
             yield run, Dense(self.take(run).dense())
 
 
@@ -239,11 +232,17 @@ def times(jacobians: Sequence[Jacobian], matrices: Sequence[Tensor]) -> Tensor:
     return sum(products, next(products))
 
 
-def _rotate(features: Tensor, basis: Tensor | None) -> Tensor:
+def _rotate_rows(matrices: Tensor, basis: Tensor | None) -> Tensor:
     if basis is None:
-        return features
-    flat = features.flatten(1)  # the result keeps its order in memory
-    return ((flat.T @ basis).T if flat.stride(0) == 1 else basis.T @ flat).view(features.shape)
+        return matrices
+    if matrices.shape[-1] < len(basis):
+        return (matrices.mT.contiguous() @ basis).mT
+    flat = matrices.flatten(0, 1)
+    return torch.bmm(basis.T.contiguous().expand(len(flat), -1, -1), flat).view(matrices.shape)
+
+
+def _rotate_columns(matrices: Tensor, basis: Tensor | None) -> Tensor:
+    return matrices if basis is None else matrices @ basis
 
 
 def _gram(values: Tensor, weights: Tensor, diagonal: bool) -> Tensor:

@@ -50,8 +50,8 @@ class Layer:
         self.call, self._axis, self._rows = call, axis, rows
 
     def arrange(self, tensor: Tensor) -> Tensor:
-        """View a tensor of the output's shape as (features, N, *positions)."""
-        return self._rows_first(self.call.features_first(tensor), 1)
+        """View a tensor of the output's shape as (N, features, *positions)."""
+        return self._rows_first(self.call.features_first(tensor), 1).transpose(0, 1)
 
     def input_gram(self, dtype: torch.dtype) -> Tensor:
         """Return Σ a aᵀ over all inputs or patches a of a linear or conv call."""
@@ -59,33 +59,33 @@ class Layer:
         assert call.weight is not None
         if call.kind == "conv" and (patches := Patches(call.arguments)).favours_gram():
             return patches.gram(call.weight.bias is not None)
-        inputs = self._inputs.flatten(1).to(dtype)
-        return inputs @ inputs.T
+        inputs = self._inputs.flatten(0, 1).to(dtype)
+        return inputs.T @ inputs
 
     def jacobian(self, block: Block, grads: Tensor) -> Jacobian:
-        """Return the Jacobian of one of the call's blocks, given gradients (features, C, N, T)."""
+        """Return the Jacobian of one of the call's blocks, given gradients (N, C, features, T)."""
         call = self.call
         if block is call.bias or call.kind == "norm":
             sums = (grads if block is call.bias else grads * self._inputs[:, None]).sum(-1)
-            return Dense(sums.permute(2, 1, 0).unflatten(2, block.matrix_shape))
+            return Dense(sums.unflatten(2, block.matrix_shape))
         if call.kind == "embedding":
             ids, padding = self._inputs, call.arguments.get("padding_idx")
             counted = ids != (-1 if padding is None else padding % block.shape[0])
-            masked = grads.permute(2, 1, 3, 0).contiguous() * counted[:, None, :, None]
+            masked = grads.mT.contiguous() * counted[:, None, :, None]
             return Lookup(masked, ids, counted, block.shape[0])
         groups = call.arguments.get("groups", 1)
         if groups == 1:
             return Factored(grads, self._inputs)
-        patches = self._inputs[: len(self._inputs) - (block.bias is not None)]
-        grouped = grads.unflatten(0, (groups, -1)), patches.unflatten(0, (groups, -1))
-        values = torch.einsum("gocnt,gint->ncgoi", *grouped).flatten(2, 3)
+        patches = self._inputs[..., : self._inputs.shape[-1] - (block.bias is not None)]
+        grouped = grads.unflatten(2, (groups, -1)), patches.unflatten(2, (groups, -1))
+        values = torch.einsum("ncgot,ntgi->ncgoi", *grouped).flatten(2, 3)
         if block.bias is not None:
-            values = torch.cat([values, grads.sum(-1, keepdim=True).permute(2, 1, 0, 3)], dim=-1)
+            values = torch.cat([values, grads.sum(-1, keepdim=True)], dim=-1)
         return Dense(values)
 
     @cached_property
     def _inputs(self) -> Tensor:
-        """What the weight multiplies, (features, N, T), or an embedding's ids, (N, T)."""
+        """Ids (N, T), a norm's unscaled output (N, features, T), or inputs (N, T, columns)."""
         call, x = self.call, self.call.arguments["input"]
         if call.kind == "embedding":
             return flatten_from(self._rows_first(x, 0), 1).long()
@@ -98,7 +98,7 @@ class Layer:
             x = Patches(call.arguments).write(bias)
         elif bias:
             x = F.pad(x, (0, 1), value=1)
-        return flatten_from(self._rows_first(x.movedim(-1, 0), 1), 2)
+        return flatten_from(self._rows_first(x.movedim(-1, 0), 1), 2).permute(1, 2, 0)
 
     def _rows_first(self, tensor: Tensor, start: int) -> Tensor:
         if self._axis is None:
@@ -112,7 +112,7 @@ def join(parts: Sequence[Any]) -> Jacobian:
         return parts[0]
     if all(isinstance(part, Factored) for part in parts):
         grads, inputs = [p.grads for p in parts], [p.inputs for p in parts]
-        return Factored(torch.cat(grads, dim=-1), torch.cat(inputs, dim=-1))
+        return Factored(torch.cat(grads, dim=-1), torch.cat(inputs, dim=1))
     if all(isinstance(part, Lookup) for part in parts):
         return Lookup(
             torch.cat([part.grads for part in parts], dim=2),

@@ -70,7 +70,7 @@ class BlockwiseSum:
         self._add(rows, _gram(grads.to(dtype)))
         if inputs:
             self._add(columns, layer.input_gram(dtype))
-            self._positions[rows] = self._positions.get(rows, 0) + grads.shape[2:].numel()
+            self._positions[rows] = self._positions.get(rows, 0) + grads[:, 0, 0].numel()
 
     def _add(self, key: str, term: Tensor) -> None:
         if key in self._sums:
@@ -92,8 +92,8 @@ class FullSum:
         for some in columns.split(tape.max_columns):
             first, *others = parts = tape.jacobians(some)
             lone = not others and len(some) > 2
-            if lone and isinstance(first, Factored) and first.inputs.shape[-1] == 1:
-                self._add_dense_layer(first.grads[..., 0].double(), first.inputs[..., 0].double())
+            if lone and isinstance(first, Factored) and first.grads.shape[-1] == 1:
+                self._add_dense_layer(first.grads[..., 0].double(), first.inputs[:, 0].double())
                 continue
             rows = torch.cat([part.dense().flatten(2) for part in parts], dim=-1)
             rows = rows.flatten(0, 1).double()
@@ -118,9 +118,9 @@ class FullSum:
 
     def _add_dense_layer(self, grads: Tensor, inputs: Tensor) -> None:
         """Add Σ_n (Σ_c g gᵀ) ⊗ a aᵀ, from the upper triangles of both."""
-        by_row = grads.permute(2, 0, 1).contiguous()
-        first, second = torch.triu_indices(len(grads), len(grads), device=grads.device)
-        outer = (by_row @ by_row.mT)[:, first, second]
+        first, second = torch.triu_indices(grads.shape[2], grads.shape[2], device=grads.device)
+        grads, inputs = grads.contiguous(), inputs.T.contiguous()
+        outer = (grads.mT @ grads)[:, first, second]
         count = len(inputs) * (len(inputs) + 1) // 2
         if self._packed is None:
             self._packed = outer.new_zeros(len(first), count)
@@ -132,12 +132,12 @@ class FullSum:
 
 
 def _gram(grads: Tensor) -> Tensor:
-    """Return Σ g gᵀ for gradients (features, C, N, T), where they lie if a copy would cost more."""
-    if grads.shape[-1] >= 8 * len(grads) and not grads.is_contiguous():
-        by_row = grads.flatten(1, 2).transpose(0, 1)
+    """Return Σ g gᵀ for gradients (N, C, features, T)."""
+    by_row = grads.flatten(0, 1)
+    if grads.shape[-1] >= 8 * grads.shape[-2]:
         return (by_row @ by_row.mT).sum(0)
-    flat = grads.flatten(1)
-    return flat @ flat.T
+    flat = by_row.mT.flatten(0, 1)
+    return flat.T @ flat
 
 
 def _pair_products(inputs: Tensor, firsts: Sequence[int]) -> Tensor:

@@ -71,7 +71,7 @@ class Tape:
         return self.assemble(self._function.layout.blocks, self.backward(cotangents), cotangents)
 
     def backward(self, cotangents: Tensor) -> Uses:
-        """Return each watched block's calls, with the gradients (features, C, N, T) at them.
+        """Return each watched block's calls, with the gradients (N, C, features, T) at them.
 
         A block that turns out to have another use too is left out.
         """
@@ -80,7 +80,7 @@ class Tape:
                 return self._pull(cotangents.expand(len(cotangents), *self.output.shape))
             if self.output.ndim > 2:
                 cotangents = cotangents.expand(len(cotangents), *self.output.shape)
-            grads = flatten_from(cotangents.movedim(-1, 0), 3)
+            grads = flatten_from(cotangents.transpose(0, 1).movedim(-1, 2), 3)
             return {self._watched[0]: [(self._layers[0], grads)]}
 
     def assemble(self, blocks: Sequence[Block], uses: Uses, cotangents: Tensor) -> list[Jacobian]:
@@ -131,7 +131,7 @@ class Tape:
     def _zero(self, block: Block, count: int) -> Factored:
         rows, columns = block.matrix_shape
         new = self.output.new_zeros
-        return Factored(new(rows, count, self._rows, 0), new(columns, self._rows, 0))
+        return Factored(new(self._rows, count, rows, 0), new(self._rows, 0, columns))
 
     def _row_gradients(self, blocks: Sequence[Block], cotangents: Tensor) -> dict[str, Tensor]:
         """Differentiate each row on its own, which is right for any use of the parameters."""
