@@ -86,6 +86,24 @@ def test_a_path_that_the_trial_run_did_not_see():
         close(lin.jacobian(x), zoo.dense_jacobian(net, x, lin.layout.shapes))
 
 
+def test_rows_are_told_from_an_axis_of_the_same_length():
+    net, x = zoo.build("rearranged", rows=5)
+    lin = linearize(net)
+    close(lin.jacobian(x), zoo.dense_jacobian(net, x, lin.layout.shapes))
+    assert len(list(lin.tapes(x))) == 1
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(3, 3), lambda: nn.Conv1d(3, 3, 1)])
+def test_work_in_place_on_an_inner_layers_output(layer):
+    def wiring(m, x):
+        h = m.second(m.first(x)).relu_()
+        return m.third(h).mul_(2).sum(1)
+
+    net = zoo.Wired(wiring, first=layer(), second=layer(), third=layer()).double()
+    lin, x = linearize(net), torch.randn(6, 3, 3, dtype=torch.float64)
+    close(lin.jacobian(x), zoo.dense_jacobian(net, x, lin.layout.shapes))
+
+
 def test_experts_that_see_only_some_rows():
     def wiring(m, x):
         output, chosen = m.shared(x), x[:, 0] > 0
