@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 Size = tuple[float, float]
 
-# A band to guide the eye in 1.x's rank plot, in place of a second verdict beside R-hat's.
-_ENVELOPE = {"method": "envelope", "thin": False, "stats": {"ecdf_pit": {"n_simulations": 200}}}
-
 
 @functools.cache
 def arviz() -> Any:
@@ -166,11 +163,24 @@ def plot_chains(
     az = arviz()
     data = container({"posterior": _dataset({f"q{i}": q for i, q in enumerate(quantities)})})
     with _drawing():
+        if not _legacy() and kind == "trace":
+            return _adopt(az.plot_trace(data, color=list(colors), backend="matplotlib"), size).axes
         if not _legacy():
-            plot = az.plot_trace if kind == "trace" else az.plot_rank
-            options = _ENVELOPE if kind == "rank" else {}
-            plots = plot(data, color=list(colors), backend="matplotlib", **options)
-            return _adopt(plots, size).axes
+            # Lines alone: a band or a p-value would be a second verdict beside R-hat's.
+            plots = az.plot_rank(
+                data,
+                method="envelope",
+                thin=False,
+                stats={"ecdf_pit": {"n_simulations": 10}},
+                visuals={"credible_interval": False, "remove_axis": False},
+                color=list(colors),
+                backend="matplotlib",
+            )
+            drawn = _adopt(plots, size).axes
+            reach = max(0.3, *np.abs([ax.get_ylim() for ax in drawn]).flat)
+            for ax in drawn:
+                ax.set(ylim=(-reach, reach), ylabel="ECDF less uniform")
+            return drawn
         axes = _figure(size).subplots(1, len(quantities), squeeze=False)[0]
         options = {"backend": "matplotlib", "show": False}
         if kind == "rank":

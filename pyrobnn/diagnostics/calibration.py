@@ -13,48 +13,53 @@ from pyrobnn.diagnostics.scores import LEVEL, Scores
 
 FALSE_ALARMS = 0.01
 NEGLIGIBLE = 0.01
+_LEVELS = (LEVEL, 0.5)
 _SIMULATIONS = 4000
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """A score of calibration, beside the range in which a calibrated model's falls 99% of the time.
+class Miscalibration:
+    """A figure outside the range in which a calibrated model's falls 99% of the time.
 
     Attributes:
-        value: The ECE, or the coverage of 90% intervals.
-        low: The lower end of that range.
+        measure: "coverage" of an interval, "accuracy" against the mean confidence, or "ece".
+        ideal: The interval's level, the mean confidence, or 0.
+        value: What was seen. It is more than `NEGLIGIBLE` from the ideal.
+        low: The lower end of the range.
         high: Its upper end.
-        excess: Stated confidence less the share of times it came true; positive if overconfident.
-        failed: Whether the value is out of range, and more than 0.01 from ideal.
     """
 
+    measure: str
+    ideal: float
     value: float
     low: float
     high: float
-    excess: float
-    failed: bool
+
+    @property
+    def label(self) -> str:
+        """The direction of the fault, if it has one."""
+        if self.measure == "ece":
+            return "miscalibrated"
+        return "overconfident" if self.value < self.ideal else "underconfident"
 
 
-def calibration(scores: Scores) -> Calibration:
-    """Test the ECE of a classifier, or the coverage of a regression."""
+def miscalibration(scores: Scores) -> Miscalibration | None:
+    """Test the 90% and 50% intervals, or the accuracy and the ECE; return the first to fail."""
     rows = len(scores.log_score)
-    if (bins := scores.reliability) is not None:
-        high = ece_limit(bins, rows)
-        excess = float(np.average(bins.confidence - bins.accuracy, weights=bins.count))
-        return Calibration(bins.ece, 0.0, high, excess, bins.ece > max(high, NEGLIGIBLE))
-    value = scores.summary["coverage"]
-    low, high = coverage_range(LEVEL, rows)
-    failed = not low <= value <= high and abs(value - LEVEL) > NEGLIGIBLE
-    return Calibration(value, low, high, LEVEL - value, failed)
-
-
-def ece_limit(bins: Reliability, rows: int) -> float:
-    """Return the 99th percentile of the ECE, were each bin right as often as it is confident."""
-    count = np.ceil(bins.count * (rows / bins.count.sum())).astype(np.int64)
-    confidence = bins.confidence.clip(0, 1)
-    right = np.random.default_rng(0).binomial(count, confidence, (_SIMULATIONS, len(count)))
-    errors = np.average(np.abs(right / count - confidence), axis=1, weights=bins.count)
-    return float(np.quantile(errors, 1 - FALSE_ALARMS))
+    if scores.reliability is not None:
+        candidates = _classifier(scores.reliability, rows)
+    else:
+        candidates = [
+            Miscalibration("coverage", level, held, *coverage_range(level, rows))
+            for level, held in zip(_LEVELS, scores.coverage(_LEVELS).tolist(), strict=True)
+        ]
+    for found in candidates:
+        if (
+            not found.low <= found.value <= found.high
+            and abs(found.value - found.ideal) > NEGLIGIBLE
+        ):
+            return found
+    return None
 
 
 def coverage_range(level: float, rows: int) -> tuple[float, float]:
@@ -64,3 +69,19 @@ def coverage_range(level: float, rows: int) -> tuple[float, float]:
     log_mass = rows * np.log1p(-level) + np.concatenate([[0.0], steps.cumsum()])
     low, high = np.searchsorted(np.exp(log_mass).cumsum(), [FALSE_ALARMS / 2, 1 - FALSE_ALARMS / 2])
     return float(low / rows), float(high / rows)
+
+
+def _classifier(bins: Reliability, rows: int) -> list[Miscalibration]:
+    """Simulate test sets on which each bin is right as often as it is confident."""
+    share, confidence = bins.count / bins.count.sum(), bins.confidence.clip(0, 1)
+    count = np.ceil(share * rows - 1e-9).astype(np.int64)
+    right = np.random.default_rng(0).binomial(count, confidence, (_SIMULATIONS, len(count))) / count
+    low, high = np.quantile(right @ share, [FALSE_ALARMS / 2, 1 - FALSE_ALARMS / 2])
+    limit = np.quantile(np.abs(right - confidence) @ share, 1 - FALSE_ALARMS)
+    # Accuracies are multiples of 1 / rows, and rounding must not push one off the range's end.
+    return [
+        Miscalibration(
+            "accuracy", confidence @ share, bins.accuracy @ share, low - 1e-9, high + 1e-9
+        ),
+        Miscalibration("ece", 0.0, bins.ece, 0.0, limit + 1e-9),
+    ]

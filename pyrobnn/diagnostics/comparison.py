@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from pyrobnn.data.rows import Rows
 from pyrobnn.diagnostics import adapter
-from pyrobnn.diagnostics.calibration import Calibration, calibration
+from pyrobnn.diagnostics.calibration import Miscalibration, miscalibration
 from pyrobnn.diagnostics.convergence import Convergence, convergence
 from pyrobnn.diagnostics.draws import Draws, collect
 from pyrobnn.diagnostics.loo import Loo, ParetoK, influence, loo
@@ -36,6 +36,7 @@ class Entry:
 
     Attributes:
         scores: On every row of the data.
+        miscalibration: `None` if chance explains the scores of calibration.
         draws: On at most `MAX_ROWS` of them, with at least `NUM_REPLICATES` for a point estimate.
         seen: Whether the data is what the posterior was fitted to.
         convergence: `None` unless the draws are Markov chains.
@@ -47,7 +48,7 @@ class Entry:
     name: str
     post: Posterior
     scores: Scores
-    calibration: Calibration
+    miscalibration: Miscalibration | None
     draws: Draws
     seen: bool
     convergence: Convergence | None
@@ -178,7 +179,7 @@ def _measure(
         result = loo(fitted.log_likelihood, efficiency)
         doubts = _doubts(post, result, chains, recognised)
     return Entry(
-        name, post, scores, calibration(scores), draws, seen, chains, result, doubts, added
+        name, post, scores, miscalibration(scores), draws, seen, chains, result, doubts, added
     )
 
 

@@ -24,11 +24,12 @@ from pyrobnn.inference import AutoLaplace
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
 from pyrobnn.inference.methods import Laplace
 from pyrobnn.inference.methods.map import score as score_at_mode
-from pyrobnn.models import BNN, Isotropic
+from pyrobnn.models import BNN, Categorical, Isotropic
 from pyrobnn.network.head import features, head_network
 from pyrobnn.network.probe import Probe, probe
-from pyrobnn.posterior import GaussianPosterior
+from pyrobnn.posterior import ClassificationPrediction, GaussianPosterior
 from pyrobnn.posterior.gaussian import Predictive, prior_precision
+from pyrobnn.posterior.links import link_log_probs
 
 Setting = tuple[float | None, Laplace]  # a prior precision, or None for the model's own priors
 
@@ -95,14 +96,19 @@ class Grid:
     def _predict(self, posts: list[GaussianPosterior], x: Inputs, projected: Any) -> Iterator[Any]:
         """Predict with posteriors that have one covariance."""
         if projected is not None:
-            moments = posts[0].covariance.moments(projected, dtype=torch.float64)
+            mean, covariance = posts[0].covariance.moments(projected, dtype=torch.float64)
         for post in posts:
             # A closed-form link draws only for the mutual information, which no score needs.
-            draws = None if post.predictive.link == "mc" else 1
+            link, scale = post.predictive.link, post.predictive.logit_scale
+            draws = None if link == "mc" else 1
             if projected is None:
                 yield post.predict(x, num_samples=draws, seed=self._seed)
+            elif draws and mean.ndim == 2 and isinstance(post.model.likelihood, Categorical):
+                log_probs = link_log_probs(link, mean * scale, covariance * scale**2)
+                unused = mean.new_full(mean.shape[:1], math.nan)
+                yield ClassificationPrediction(log_probs[None], mean.new_ones(1), unused)
             else:
-                yield post.from_moments(*moments, num_samples=draws, seed=self._seed)
+                yield post.from_moments(mean, covariance, num_samples=draws, seed=self._seed)
 
     def _runs(self, rows: Rows) -> Iterator[tuple[Inputs, Tensor]]:
         """Yield runs of rows as the swept model takes them: as features, if it is the head."""
@@ -114,8 +120,10 @@ class Grid:
         for x, y in rows.batches(max(1, min(_MAX_ROWS, _MAX_NUMBERS // numbers))):
             if headless:
                 assert found.head
-                starts = range(0, num_rows(x), found.batch_size)
-                batches = (take(x, slice(at, at + found.batch_size)) for at in starts)
+                # Every batch reads all the weights, so its activations should outweigh them.
+                stored = sum(block.size for block in self._whole.plan)
+                size = max(found.batch_size, min(stored // found.activations, 4 * found.batch_size))
+                batches = (take(x, slice(at, at + size)) for at in range(0, num_rows(x), size))
                 x = torch.cat([features(self._whole.network, found.head, b) for b in batches])
             yield x, y
             self._advance(len(y))

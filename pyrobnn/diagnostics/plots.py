@@ -86,10 +86,8 @@ def draw_calibration(ax: Axes, scores: Scores, color: str, *, band: bool = True)
         (line,) = ax.plot(stated, found, color=color, linewidth=1, alpha=0.6)
         ax.set(xlabel="Stated confidence", ylabel="Share right")
     else:
-        assert scores.ranks is not None
         stated = np.linspace(0, 1, 41)
-        reach = np.sort(np.abs(2 * scores.ranks - 1))  # the smallest interval that holds each
-        found = np.searchsorted(reach, stated, "right") / len(reach)
+        found = scores.coverage(stated)
         if band:
             ranges = [(0, 0), *(coverage_range(level, rows) for level in stated[1:-1]), (1, 1)]
             ax.fill_between(stated, *np.transpose(ranges), color=style.FAINT, linewidth=0, zorder=0)
@@ -117,13 +115,13 @@ def draw_curves(
     ]
 
 
-def draw_pareto_k(ax: Axes, rows: Array, k: ParetoK, color: str) -> None:
+def draw_pareto_k(ax: Axes, k: ParetoK, color: str) -> None:
     """Draw each row's Pareto k and the limit; a k above 2, or infinite, is a triangle at 2."""
-    beyond = k.values > 2
+    rows, beyond = np.arange(len(k.values)), k.values > 2
     ax.scatter(rows[~beyond], k.values[~beyond], 6, color, linewidths=0, rasterized=True)
     ax.scatter(rows[beyond], np.full(beyond.sum(), 2), 12, color, marker="^", rasterized=True)
     ax.axhline(k.limit, color=style.INK, linewidth=0.8, linestyle=(0, (4, 3)))
-    ax.set(xlabel="Row", ylabel="Pareto k", ylim=(-0.6, 2.1))
+    ax.set(xlabel="Rows checked", ylabel="Pareto k", ylim=(-0.6, 2.1))
 
 
 def draw_doubt(ax: Axes, inside: Array, outside: Array, color: str) -> None:

@@ -34,6 +34,12 @@ class Scores:
     reliability: Reliability | None = None
     ranks: Array | None = None
 
+    def coverage(self, levels: Any) -> Array:
+        """Return the share of regression targets inside the central interval of each level."""
+        assert self.ranks is not None
+        reach = np.sort(np.abs(2 * self.ranks - 1))  # the smallest interval that holds each
+        return np.searchsorted(reach, levels, "right") / len(reach)
+
 
 class Tally:
     """Pools the scores of successive runs of rows, in memory that does not grow with them."""

@@ -6,6 +6,8 @@ import colorsys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -26,15 +28,18 @@ _PALETTE = (
 def colors(names: Iterable[Any]) -> dict[Any, str]:
     """Give each name a colour of its own, in order."""
     return {
-        name: _PALETTE[index] if index < len(_PALETTE) else _hex(index * 0.381966 % 1, 0.42, 0.55)
+        name: _PALETTE[index]
+        if index < len(_PALETTE)
+        else _hex(colorsys.hls_to_rgb(index * 0.382 % 1, 0.42, 0.55))
         for index, name in enumerate(names)
     }
 
 
 def shades(color: str, count: int) -> list[str]:
     """Return `count` tones of a "#rrggbb" colour, from dark to light."""
-    hue, _, saturation = colorsys.rgb_to_hls(*(int(color[i : i + 2], 16) / 255 for i in (1, 3, 5)))
-    return [_hex(hue, 0.2 + 0.54 * i / max(1, count - 1), saturation) for i in range(count)]
+    rgb = np.array([int(color[i : i + 2], 16) / 255 for i in (1, 3, 5)])
+    mixes = np.linspace(-0.6, 0.6, count) if count > 1 else [0.0]
+    return [_hex(rgb + abs(mix) * ((mix > 0) - rgb)) for mix in mixes]
 
 
 def literal(name: Any, limit: int = 40) -> str:
@@ -45,9 +50,9 @@ def literal(name: Any, limit: int = 40) -> str:
     return text.replace("$", r"\$")
 
 
-def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], **options: Any) -> None:
+def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any]) -> None:
     """Add a legend that keeps every name; matplotlib drops those with a leading underscore."""
-    box = ax.legend(handles, ["name"] * len(handles), frameon=False, **options)
+    box = ax.legend(handles, ["name"] * len(handles), frameon=False)
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set_text(literal(name))
 
@@ -61,6 +66,5 @@ def axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def _hex(hue: float, lightness: float, saturation: float) -> str:
-    parts = colorsys.hls_to_rgb(hue, lightness, saturation)
-    return "#" + "".join(f"{round(255 * part):02x}" for part in parts)
+def _hex(rgb: Iterable[float]) -> str:
+    return "#" + "".join(f"{round(255 * part):02x}" for part in rgb)

@@ -18,11 +18,12 @@ _OVERCONFIDENT = {
     "ensemble": "`Ensemble(method=Laplace())` or `SGHMC()`",
 }
 _UNDERCONFIDENT = {
-    "map": "training for longer with `MAP(epochs=...)`, or a wider prior",
+    "map": "training for longer with `MAP(epochs=...)`, or a larger `Isotropic(scale=...)`",
     "laplace": "tuning the prior on held-out rows with `fit(..., valid=(x, y))`, or "
     "`Laplace(temperature=0.3)`",
     "vi": "training for longer with `VI(epochs=...)`, or `VI(kl_weight=0.1)`",
-    "ensemble": "training the members for longer, or a wider prior",
+    "ensemble": "longer training with `Ensemble(method=MAP(epochs=...))`, or a larger "
+    "`Isotropic(scale=...)`",
 }
 
 
@@ -120,7 +121,7 @@ def _scores(entry: Entry, baseline: Entry | None) -> Iterator[Finding]:
                 f"It predicts worse than the plain network (MAP), by {gap:.2g} in NLL with a "
                 f"standard error of {error:.2g}."
             )
-            too_sure = entry.calibration.failed and entry.calibration.excess > 0
+            too_sure = entry.miscalibration and entry.miscalibration.label == "overconfident"
             remedy = _overfit(entry) if too_sure else _underfit(entry)
             yield Finding(entry.name, "worse than MAP", problem, remedy)
 
@@ -165,33 +166,27 @@ def _chains(entry: Entry) -> Iterator[Finding]:
 
 
 def _calibration(entry: Entry) -> Iterator[Finding]:
-    found, rows = entry.calibration, len(entry.scores.log_score)
-    if not found.failed or entry.seen:
+    found = entry.miscalibration
+    if found is None or entry.seen:
         return
-    label = "overconfident" if found.excess > 0 else "underconfident"
-    if entry.post.task == "regression":
-        problem = (
-            f"Its 90% intervals hold {found.value:.0%} of the targets, where "
-            f"chance on {rows:,} rows explains {found.low:.0%} to {found.high:.0%}."
-        )
-    else:
-        if abs(found.excess) < found.value / 2:  # errors in both directions, which cancel
-            label = "miscalibrated"
-        accuracy = entry.scores.summary["accuracy"]
-        problem = (
-            f"It is {accuracy + found.excess:.1%} sure on average and {accuracy:.1%} "
-            f"right. Its ECE is {found.value:.3f}, where chance on {rows:,} rows explains up to "
-            f"{found.high:.3f}."
-        )
-    yield Finding(
-        entry.name, label, problem, _overfit(entry) if found.excess > 0 else _underfit(entry)
-    )
+    chance = f"where chance on {len(entry.scores.log_score):,} rows explains"
+    usual = f"{chance} {max(0, found.low):.1%} to {found.high:.1%}"
+    seen = f"{found.value:.1%}"
+    problem = {
+        "coverage": f"Its {found.ideal:.0%} intervals hold {seen} of the targets, {usual}.",
+        "accuracy": f"It is {found.ideal:.1%} sure on average but {seen} right, {usual}.",
+        "ece": f"It is too sure of some rows and not sure enough of others: its ECE is "
+        f"{found.value:.3f}, {chance} up to {found.high:.3f}.",
+    }[found.measure]
+    remedy = _underfit(entry) if found.label == "underconfident" else _overfit(entry)
+    yield Finding(entry.name, found.label, problem, remedy)
 
 
 def _overfit(entry: Entry) -> str:
     record = entry.post.record
     if entry.post.has_chains:
-        return f"more chains, as in {_scaled(record.settings, num_chains=2)}, or a narrower prior"
+        more = _scaled(record.settings, num_chains=2)
+        return f"more chains, as in {more}, or a smaller `Isotropic(scale=...)`"
     return _OVERCONFIDENT.get(record.method, "`Ensemble()` or `SGHMC()`")
 
 

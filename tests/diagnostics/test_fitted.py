@@ -12,6 +12,7 @@ from torch import nn
 import pyrobnn as pb
 from pyrobnn.diagnostics import compare, evaluate, report, to_arviz, verdict
 from pyrobnn.diagnostics.adapter import arviz
+from pyrobnn.diagnostics.calibration import Miscalibration
 from pyrobnn.diagnostics.comparison import assess
 from tests.diagnostics import linear
 from tests.diagnostics.pages import Page
@@ -59,16 +60,16 @@ def test_every_method_goes_to_arviz_unscaled(posts, name):
 def test_every_remedy_names_real_arguments(posts):
     remedies = set()
     for entry in assess(posts, (TEST[0][:10], TEST[1][:10]), None, 0):
-        for excess, status in enumerate(["short", "broken", "stuck", "unmixed", "sparse"]):
-            failed = dataclasses.replace(entry.calibration, failed=True, excess=excess - 2)
+        for index, status in enumerate(["short", "broken", "stuck", "unmixed", "sparse"]):
+            failed = Miscalibration("coverage", 0.5, index % 2, 0.4, 0.6)
             chains = entry.convergence and dataclasses.replace(entry.convergence, status=status)
-            faulty = dataclasses.replace(entry, calibration=failed, convergence=chains)
+            faulty = dataclasses.replace(entry, miscalibration=failed, convergence=chains)
             remedies |= {finding.remedy for finding in verdict.findings([faulty])}
     calls = {code for remedy in remedies for code in re.findall("`([A-Z].*?)`", remedy)}
     assert len(calls) > 15
     for call in calls:
         method = eval(call.replace("...", "1"), {name: getattr(pb, name) for name in pb.__all__})
-        assert isinstance(method, pb.inference.Method)
+        assert isinstance(method, pb.inference.Method | pb.Isotropic)
 
 
 def test_a_table_is_scored_in_its_own_units_and_words(tmp_path):

@@ -6,7 +6,7 @@ from sklearn import metrics as sk
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyrobnn.diagnostics import evaluate, evaluate_ood
-from pyrobnn.diagnostics.calibration import calibration, coverage_range
+from pyrobnn.diagnostics.calibration import coverage_range, miscalibration
 from pyrobnn.diagnostics.metrics import reliability
 from pyrobnn.diagnostics.scores import Scores
 from pyrobnn.errors import DataError, SettingError
@@ -99,27 +99,37 @@ def test_the_range_of_chance_coverage_is_binomial(level, rows):
     assert coverage_range(level, rows) == pytest.approx(expected)
 
 
-def simulated(rows, shortfall, seed, pixels=1):
-    """A two-class model that is right `shortfall` less often than it claims."""
+def simulated(rows, seed, truth=lambda confidence: confidence, pixels=1):
+    """The scores of a two-class model that is right with probability truth(confidence)."""
     rng = np.random.default_rng(seed)
     confidence = rng.uniform(0.6, 1, rows)
-    labels = (rng.uniform(size=rows) > confidence - shortfall).astype(int)
+    labels = (rng.uniform(size=rows) > truth(confidence)).astype(int)
     probs = np.stack([confidence, 1 - confidence], -1)
     bins = reliability(np.repeat(probs, pixels, 0), np.repeat(labels, pixels))
-    return calibration(Scores({}, np.zeros(rows), {}, reliability=bins))
+    return Scores({}, np.zeros(rows), {}, reliability=bins)
 
 
-def test_a_large_ece_on_few_rows_is_put_down_to_chance():
-    found = [simulated(50, 0, seed) for seed in range(100)]
-    assert np.mean([each.value for each in found]) > 0.08
-    assert sum(each.failed for each in found) <= 3
+@pytest.mark.parametrize("pixels", [1, 64])
+def test_a_large_ece_on_few_rows_is_put_down_to_chance(pixels):
+    scores = [simulated(50, seed, pixels=pixels) for seed in range(100)]
+    assert np.mean([each.reliability.ece for each in scores]) > 0.08
+    assert sum(miscalibration(each) is not None for each in scores) <= 4
 
 
-def test_a_smaller_ece_on_many_rows_is_not():
-    found = simulated(5000, 0.05, 0)
-    assert found.failed
-    assert found.excess == pytest.approx(0.05, abs=0.015)
+@pytest.mark.parametrize(
+    ("truth", "label"),
+    [
+        (lambda confidence: confidence - 0.05, "overconfident"),
+        (lambda confidence: confidence + 0.05, "underconfident"),
+        (lambda confidence: 0.8, "miscalibrated"),
+    ],
+)
+def test_a_smaller_ece_on_many_rows_is_not(truth, label):
+    assert miscalibration(simulated(5000, 0, truth)).label == label
 
 
-def test_pixels_that_err_together_raise_no_false_alarms():
-    assert sum(simulated(50, 0, seed, pixels=64).failed for seed in range(30)) <= 1
+def test_heavy_tails_show_in_the_half_intervals_though_the_wide_ones_hold():
+    y = stats.t.ppf((np.arange(1000) + 0.5) / 1000, 2)
+    ranks = stats.norm.cdf(y, scale=stats.t.ppf(0.95, 2) / stats.norm.ppf(0.95))
+    found = miscalibration(Scores({}, np.zeros(1000), {}, ranks=ranks))
+    assert (found.ideal, found.label) == (0.5, "underconfident")

@@ -57,7 +57,8 @@ def test_cells_equal_separate_fits(subset):
 
 
 def test_a_prior_left_out_is_tuned_as_in_a_fit():
-    axes = {"likelihood_temperature": [0.5], "temperature": [0.1, 1], "logit_scale": [1, 2]}
+    axes = {"likelihood_temperature": [0.5], "temperature": [0.1, 1], "logit_scale": [2]}
+    axes["link"] = ["mc", "centered_probit"]
     assert_cells_equal_fits(network(), lambda p: p, pb.Categorical(), TRAIN, TESTS, axes, 1e-4)
 
 
@@ -149,4 +150,8 @@ def test_a_sweep_alone_makes_a_page(tmp_path):
     page = Page(result.path)
     assert page.headings == ["Verdict", "Sensitivity", "Settings"]
     assert result.verdict[0] in page.text
-    assert {"probit", "mc"} <= set(page.pictures["NLL against the shift, by link"])
+    assert "Rotation (degrees)" in page.pictures["NLL against the shift, by link"]
+    lone = invented().isel(prior_precision=0, link=0)
+    assert report({}, None, result.path, sweep=lone).verdict == [
+        "The one setting of <b> has an NLL of 1.000."
+    ]

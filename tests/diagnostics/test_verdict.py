@@ -25,7 +25,7 @@ def test_a_sound_posterior_has_no_fault():
 def test_wrong_intervals_are_named_with_their_direction(noise, label):
     found = faults(linear.point_posterior(TRAIN, noise=noise))
     assert list(found) == [label]
-    assert "chance on 100 rows explains 82% to 97%" in found[label]
+    assert "chance on 100 rows explains 82.0% to 97.0%" in found[label]
 
 
 @pytest.mark.parametrize(("sharpness", "label"), [(10, "overconfident"), (0.5, "underconfident")])

@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,7 +48,9 @@ def panel(size: tuple[float, float] = (WIDTH / 3, 2.6)) -> Axes:
     return Figure(figsize=size, layout="constrained").subplots()
 
 
-def picture(ax: Axes, description: str, title: Name | None = None) -> Picture:
+def picture(
+    ax: Axes, description: str, title: Name | None = None, key: Sequence[Name] = ()
+) -> Picture:
     """Embed the figure that holds `ax`. `description` is its alternative text."""
     figure = ax.figure
     assert isinstance(figure, Figure)
@@ -56,9 +58,9 @@ def picture(ax: Axes, description: str, title: Name | None = None) -> Picture:
         each.spines[["top", "right"]].set_visible(False)
         each.tick_params(labelsize=_FONT_SIZE - 0.5, length=2.5)
         for text in (each.title, each.xaxis.label, each.yaxis.label):
-            text.set_fontsize(_FONT_SIZE)
+            text.set(fontsize=_FONT_SIZE, color=INK if text is each.title else MUTED)
     buffer = io.BytesIO()
     metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
     figure.savefig(buffer, format="svg", dpi=170, metadata=metadata)
     source = "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
-    return Picture(source, description, title)
+    return Picture(source, description, title, key)

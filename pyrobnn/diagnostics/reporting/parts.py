@@ -93,11 +93,12 @@ class Table:
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure as `figures.picture` embeds it."""
+    """A figure as `figures.picture` embeds it, with a title above and a legend below."""
 
     source: str
     description: str
     title: Name | None = None
+    key: Sequence[Name] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """R-hat, effective sample size, and ArviZ's trace and rank plots, for Markov chains."""
 
-import numpy as np
-
 from pyrobnn.diagnostics import adapter, style
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.convergence import MAX_RHAT, MIN_ESS, Convergence, split
@@ -57,8 +55,8 @@ def build(evidence: Evidence) -> Section | None:
     independent = [entry.name for entry in evidence.entries if not entry.convergence]
     if independent:
         note = (
-            f"No R-hat or ESS is given for {', '.join(independent)}. Their draws are independent, "
-            f"not Markov chains, and would pass both checks however poor the fit."
+            f"No R-hat or ESS is given for {', '.join(independent)}. They do not keep Markov "
+            f"chains, and independent draws pass both checks however poor the fit."
         )
         parts.append(Text(note, note=bool(parts)))
     return Section("Convergence", parts)
@@ -84,7 +82,7 @@ def _chains(entry: Entry, chains: Convergence, color: str) -> list[Part]:
     series = [quantities[name].reshape(shape)[..., chains.mixing[name].worst] for name in shown]
     pictures = []
     for kind, values in (("trace", series), ("rank", [split(each) for each in series])):
-        shades = style.shades(color, len(values[0])) if len(values[0]) > 1 else [color]
+        shades = style.shades(color, len(values[0]))
         axes = adapter.plot_chains(kind, values, shades, (WIDTH, 1.9))
         for ax, name in zip(axes, shown, strict=True):
             ax.set_title(style.literal(_name(name)) if kind == "trace" else "")
@@ -92,11 +90,7 @@ def _chains(entry: Entry, chains: Convergence, color: str) -> list[Part]:
             for line in ax.lines if kind == "trace" else ():
                 line.set_linewidth(0.8)
         pictures.append(picture(axes[0], f"{kind.capitalize()} plots of {entry.name}"))
-    parts: list[Part] = [Table(columns, rows), Gallery(pictures, columns=1)]
-    if (diverging := entry.post.sample_stats.get("diverging")) is not None:
-        count = int(np.count_nonzero(diverging.cpu().numpy()))
-        parts.append(Text(f"{count:,} of {diverging.numel():,} transitions diverged.", note=True))
-    return parts
+    return [Table(columns, rows), Gallery(pictures, columns=1)]
 
 
 def _name(quantity: str) -> str:

@@ -1,7 +1,5 @@
 """PSIS-LOO with its Pareto k, or without training rows, the influence of the held-out ones."""
 
-import numpy as np
-
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.loo import MIN_DRAWS, ParetoK
 from pyrobnn.diagnostics.plots import draw_pareto_k
@@ -29,7 +27,7 @@ def build(evidence: Evidence) -> Section | None:
     for entry in evidence.entries:
         if (k := _pareto_k(entry)) is not None:
             ax = panel(evidence.size(2.0))
-            draw_pareto_k(ax, np.arange(len(k.values)), k, evidence.colors[entry.name])
+            draw_pareto_k(ax, k, evidence.colors[entry.name])
             pictures.append(picture(ax, f"Pareto k of {entry.name}", evidence.method(entry)))
     note = (
         f"Pareto k needs at least {MIN_DRAWS} draws, which point estimates and small ensembles "

@@ -84,6 +84,7 @@ def _comparison(evidence: Evidence) -> list[Part]:
     weights.bar_label(bars, [f"{abs(weight):.0%}" for weight in table["weight"]], padding=4)
     weights.set_yticks(range(len(table)), [style.literal(name, 28) for name in table.index])
     weights.set(xlim=(0, 1.1), ylim=(len(table) - 0.5, -0.5), xlabel="Stacking weight")
+    weights.xaxis.set_major_formatter("{x:.0%}")
     return [
         Heading(Name("ArviZ's comparison")),
         Text(

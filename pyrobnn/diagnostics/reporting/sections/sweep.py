@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
 
 from pyrobnn.diagnostics import style
 from pyrobnn.diagnostics.plots import LABELS, draw_curves
@@ -27,7 +30,6 @@ from pyrobnn.diagnostics.sensitivity import hyperparameters, importance, scores,
 ORDER = 80
 
 _FRONTIER_ROWS = 8
-_TONE = "#2f6fde"
 
 
 def build(evidence: Evidence) -> Section | None:
@@ -52,6 +54,7 @@ def build(evidence: Evidence) -> Section | None:
         own = settings[settings["model"] == model]
         prefix = f"{model}: " if nll.sizes["model"] > 1 else ""
         order = list(effects["nll"].loc[model].index) if keys else []
+        across = max(2, len(order)) if len(order) <= 4 else 3
         if keys:
             parts += [Heading(Name(f"{prefix}What matters")), *_effects(effects, model)]
         parts += [
@@ -59,11 +62,11 @@ def build(evidence: Evidence) -> Section | None:
             Text("Each line is one value, averaged over the other hyperparameters.", note=True),
             Gallery(
                 [
-                    _curves(scores(sweep, score).sel(model=model), key)
+                    _curves(scores(sweep, score).sel(model=model), key, across)
                     for score in effects
                     for key in order or [None]
                 ],
-                columns=min(4, max(2, len(order))),
+                across,
             ),
             Heading(Name(f"{prefix}{'Fit against robustness' if len(shifts) > 1 else 'Best fit'}")),
             *_tradeoff(own, order, shifted=len(shifts) > 1),
@@ -93,17 +96,19 @@ def _effects(effects: dict[str, pd.DataFrame], model: Any) -> list[Part]:
     ]
 
 
-def _curves(values: xr.DataArray, key: str | None) -> Picture:
+def _curves(values: xr.DataArray, key: str | None, columns: int) -> Picture:
     means = values.mean([dim for dim in values.dims if dim not in ("shift", key)])
     curves = {"all": means} if key is None else {v: means.sel({key: v}) for v in means[key].values}
-    ax = panel((2.9, 2.6))
-    handles = draw_curves(ax, means["shift"].values.tolist(), curves, _colors(list(curves)))
-    ax.set_ylabel(LABELS[str(values.name)])
-    if key is not None:
-        options = {"fontsize": 8, "handlelength": 1.2, "labelspacing": 0.2, "columnspacing": 1}
-        style.legend(ax, handles, [_value(value) for value in curves], **options)
-    title = Name(key) if key else None
-    return picture(ax, f"{LABELS[str(values.name)]} against the shift, by {key}", title)
+    ax, colors, label = (
+        panel((WIDTH / columns, 2.3)),
+        _colors(list(curves)),
+        LABELS[str(values.name)],
+    )
+    draw_curves(ax, means["shift"].values.tolist(), curves, colors)
+    ax.set_ylabel(label)
+    if key is None:
+        return picture(ax, f"{label} against the shift")
+    return picture(ax, f"{label} against the shift, by {key}", Name(f"By {key}"), _key(colors))
 
 
 def _tradeoff(settings: pd.DataFrame, keys: list[str], shifted: bool) -> list[Part]:
@@ -128,18 +133,17 @@ def _tradeoff(settings: pd.DataFrame, keys: list[str], shifted: bool) -> list[Pa
         ax.plot(
             frontier["reference"], frontier["shifted"], color=style.INK, linewidth=0.8, zorder=0
         )
-        handles = [
+        for value, group in groups.items():
             ax.scatter(group["reference"], group["shifted"], 22, colors[value], alpha=0.8)
-            for value, group in groups.items()
-        ]
         low, high = settings["reference"].min(), settings["reference"].max()
         if low > 0 and high > 10 * low:
             ax.set_xscale("log", subs=[2, 5])
             for set_formatter in (ax.xaxis.set_major_formatter, ax.xaxis.set_minor_formatter):
                 set_formatter("{x:g}")
         ax.set(xlabel="NLL on the first test set", ylabel="Mean NLL on the others")
-        style.legend(ax, handles, [_value(value) for value in groups], fontsize=8)
-        pictures.append(picture(ax, f"Fit against robustness, by {key}", Name(f"By {key}")))
+        pictures.append(
+            picture(ax, f"Fit against robustness, by {key}", Name(f"By {key}"), _key(colors))
+        )
     note = (
         "Each dot is a setting, and lower left is better. The line joins those that no other "
         f"beats on both counts; the table lists up to {_FRONTIER_ROWS} of them, from end to end."
@@ -179,7 +183,12 @@ def _sentences(
 def _colors(values: list[Any]) -> dict[Any, str]:
     if any(isinstance(value, str) for value in values):
         return style.colors(sorted(values))
-    return dict(zip(sorted(values, reverse=True), style.shades(_TONE, len(values)), strict=True))
+    ramp = colormaps["viridis"](np.linspace(0.88, 0.05, len(values)))
+    return dict(zip(sorted(values), map(to_hex, ramp), strict=True))
+
+
+def _key(colors: dict[Any, str]) -> list[Name]:
+    return [Name(_value(value), color) for value, color in colors.items()]
 
 
 def _value(value: Any) -> str:
