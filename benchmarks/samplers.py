@@ -3,6 +3,7 @@
 import argparse
 import copy
 import warnings
+from functools import partial
 
 import torch
 from timing import best_times, hardware, print_table
@@ -89,6 +90,20 @@ def compare(label, net, shape, size, steps, target, device, chains=1):
     return label, step, target, ratios["ours"], ratios.get("opaque", ""), ratios.get("peer", "")
 
 
+def expansion(device, steps):
+    """Two lengths of run, whose difference leaves out the checks and set-up of a `fit`."""
+    net, (x, y) = pb.ResNet20().to(device), data((3, 32, 32), device)
+    px = {"prior": pb.Expanded(), "method": partial(pb.PXSGHMC, expansion_friction=1.0)}
+    contenders = {
+        (name, count): partial(ours, net, x, y, 128, count, **options)
+        for count in (1, 1 + steps)
+        for name, options in {"plain": {}, "px": px}.items()
+    }
+    times = best_times(contenders, repeats=2)
+    plain, px = (times[name, 1 + steps] - times[name, 1] for name in ("plain", "px"))
+    return "ResNet20, 128", f"{plain / steps * 1e3:.0f} ms", 1.15, f"{px / plain:.2f}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -104,6 +119,9 @@ def main():
     ]
     header = ["Network, batch", "SGD step", "Target", "pyrobnn", "through autograd", "posteriors"]
     print_table(f"One SGHMC step in SGD steps ({hardware(device)})", header, rows)
+    header = ["Network, batch", "SGHMC step", "Target", "pyrobnn"]
+    row = expansion(device, 5 if device == "cpu" else 99)
+    print_table(f"One PX-SGHMC step in SGHMC steps ({hardware(device)})", header, [row])
 
 
 if __name__ == "__main__":

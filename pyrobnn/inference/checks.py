@@ -6,7 +6,7 @@ from torch import nn
 from pyrobnn.data.inputs import check_finite, named_parts, take
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, IncompatibleError
-from pyrobnn.models import BNN, Frozen, Isotropic
+from pyrobnn.models import BNN, Frozen
 from pyrobnn.network.probe import Probe, probe
 
 _OFF_SCALE = 20.0
@@ -49,7 +49,7 @@ def check_valid(model: BNN, rows: Rows) -> None:
 
 def scale_warnings(model: BNN, rows: Rows) -> list[str]:
     """Warn if default priors, which expect unit-scale data, meet data far from it."""
-    if not any(prior == Isotropic() for prior in model.plan.values()):
+    if not any(getattr(prior, "scale", 0) is None for prior in model.plan.values()):
         return []
     x, y = next(rows.batches(len(rows) if rows.in_memory else rows.batch_size or 256))
     parts = named_parts(x) | ({"y": y.double()} if model.likelihood.task == "regression" else {})

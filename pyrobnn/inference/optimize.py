@@ -70,7 +70,7 @@ def polish(target: DirectTarget, position: Tensor, iterations: int) -> int:
     """Move `position`, (size,), to the mode by full-batch L-BFGS; return the gradients taken."""
     from scipy.optimize import minimize
 
-    gradients = target.gradients(position[None], None, [torch.Generator()])
+    gradients = target.gradients(position[None], None, [torch.Generator()]).hold_scales()
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         position.copy_(torch.from_numpy(point))

@@ -3,15 +3,18 @@
 from pyrobnn.models.bnn import BNN
 from pyrobnn.models.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
 from pyrobnn.models.plan import LastLayer
-from pyrobnn.models.priors import Frozen, Isotropic, Point, Prior
+from pyrobnn.models.priors import IID, Expanded, Frozen, Hierarchical, Isotropic, Point, Prior
 from pyrobnn.models.sites import Site
 
 __all__ = [
     "BNN",
+    "IID",
     "Bernoulli",
     "Categorical",
+    "Expanded",
     "Frozen",
     "Gaussian",
+    "Hierarchical",
     "Isotropic",
     "LastLayer",
     "Likelihood",

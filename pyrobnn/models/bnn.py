@@ -64,7 +64,10 @@ class BNN:
         x = self.inputs(x)
         if self._last_layer is not None:
             self._find_last_layer(probe(self.network, take(x, slice(2))))
-        values = {site.name: pyro.sample(site.name, site.distribution) for site in self.sites()}
+        values = {
+            site.name: pyro.sample(site.name, site.distribution, infer={"role": site.role})  # type: ignore[typeddict-unknown-key]
+            for site in self.sites()
+        }
         own = self.network.weights
         points = {
             name: pyro.param(f"{self._store_prefix}.{name}", own[name].clone)
@@ -74,11 +77,13 @@ class BNN:
         lead = max(
             (_leading(values[site.name], site) for site in self.sites()), key=len, default=()
         )
+        for site in self.sites():
+            value = values[site.name]
+            value = value.reshape(_leading(value, site) + site.shape)
+            values[site.name] = (
+                value.expand(lead + site.shape).reshape(-1, *site.shape) if lead else value
+            )
         if lead:
-            for site in self.sites():
-                value = values[site.name]
-                value = value.reshape(_leading(value, site) + site.shape)
-                values[site.name] = value.expand(lead + site.shape).reshape(-1, *site.shape)
             count = len(next(iter(values.values())))
             points = {name: point.expand(count, *point.shape) for name, point in points.items()}
             outputs = self.network.map(self.weights(values) | points, x)

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-Kind = Literal["linear", "conv", "embedding", "matrix", "vector"]
+from pyrobnn.network.frn import FRN
+
+Kind = Literal["linear", "conv", "embedding", "frn", "matrix", "vector"]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -28,11 +30,13 @@ class Block:
         bias: The bias's name, or `None` if there is none or it has a prior of its own.
         shape: The weight's shape.
         module: The name of the module that owns the weight.
-        kind: "linear", "conv" and "embedding" are the `weight` of such a stock layer. "matrix"
+        kind: "linear", "conv", "embedding" and "frn" are the `weight` of such a layer. "matrix"
             is any other weight with two or more axes (LSTM gates, attention inputs), and
             "vector" is the rest (norm layers, lone biases).
         fan_in: How many inputs feed one output of the layer.
         aliases: Other names under which the weight or the bias is tied into the network.
+        first: Whether it is the first dense, conv or embedding layer that the network registers.
+        last: Whether it is the last.
     """
 
     weight: str
@@ -42,6 +46,8 @@ class Block:
     kind: Kind
     fan_in: int
     aliases: tuple[str, ...] = ()
+    first: bool = field(default=False, compare=False)
+    last: bool = field(default=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -91,8 +97,12 @@ class Block:
 def find_blocks(net: nn.Module) -> list[Block]:
     """Group the parameters of `net` into blocks, in the order of `named_parameters`."""
     names: dict[int, list[str]] = {}
+    layers = []
     for name, parameter in net.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
+        owner, _, local = name.rpartition(".")
+        if _kind(net.get_submodule(owner), local, parameter) in ("linear", "conv", "embedding"):
+            layers.append(name)
     parameters = dict(net.named_parameters())
     blocks, folded = [], set()
     for name, parameter in parameters.items():
@@ -120,6 +130,8 @@ def find_blocks(net: nn.Module) -> list[Block]:
                 kind=kind,
                 fan_in=_fan_in(module, kind, parameter),
                 aliases=tuple(aliases),
+                first=[name] == layers[:1],
+                last=[name] == layers[-1:],
             )
         )
     return [block for block in blocks if block.weight not in folded]
@@ -135,11 +147,13 @@ def _kind(module: nn.Module, local: str, parameter: Tensor) -> Kind:
             return "conv"
         if isinstance(module, nn.Embedding):
             return "embedding"
+        if isinstance(module, FRN):
+            return "frn"
     return "matrix"
 
 
 def _fan_in(module: nn.Module, kind: Kind, parameter: Tensor) -> int:
-    if kind in ("vector", "embedding") or isinstance(module, nn.EmbeddingBag):
+    if kind in ("vector", "embedding", "frn") or isinstance(module, nn.EmbeddingBag):
         return 1
     if isinstance(module, _TRANSPOSED):
         return module.in_channels // module.groups * math.prod(module.kernel_size)

@@ -17,7 +17,7 @@ from pyrobnn.study.toml import construct, read_toml
 
 # The prior that a method needs, by command-line name, as a [prior] table. A model that declares
 # no prior gets it; under a method that is not listed, it gets Isotropic.
-NEEDED_PRIORS: dict[str, Mapping[str, Any]] = {}
+NEEDED_PRIORS: dict[str, Mapping[str, Any]] = {"px-sghmc": {"type": "Expanded"}}
 
 
 @dataclass(frozen=True)

@@ -183,20 +183,24 @@ class SGHMCKernel(MCMCKernel):
         """Spread εγ, (chains, 1), over the sites. Here all share it."""
         return decay
 
-    def _kinetic_temperature(self) -> Tensor:
+    def _kinetic_temperature(self, entries: Tensor | slice = slice(None)) -> Tensor:
         """Return mean r², less the factor 1 / (1 - εγ/2) that finite steps put on it."""
         at_rest = self.schedule == "cyclical" and not self.sgld
         squares = self.momentum.square()
-        return (squares if at_rest else squares * (1 - self._coefficients.decay / 2)).mean(1)
+        squares = squares if at_rest else squares * (1 - self._coefficients.decay / 2)
+        return squares[:, entries].mean(1)
 
     def _tune(self) -> None:
         """Set the coefficients, and the step at which to set them next."""
         if self.step_size is None:
             if self.steps:
                 self._check()
+            falling = self.steps < self._warmup / 4
             for chain, finder in enumerate(self.finders):
                 decay = self._decay(1.0) if self.friction is None or self.sgld else None
-                found = finder.find(self.position[chain], decay, self.friction, self.temperature)
+                found = finder.find(
+                    self.position[chain], decay, self.friction, self.temperature, falling
+                )
                 found, old = found * self._caution[chain], self._step_sizes[chain]
                 if not found > 0:
                     raise self._divergence(chain)
@@ -261,6 +265,11 @@ def check_dynamics(
     if friction is not None:
         check_positive("friction", friction)
     check_positive("temperature", temperature, zero=True)
+    if step_size is not None and friction is not None and step_size * friction > 1:
+        raise SettingError(
+            f"step_size × friction is {step_size * friction:g}, but it is the share of the "
+            f"momentum lost in a step, so it cannot pass 1. Lower either."
+        )
     check_choice("schedule", schedule, SCHEDULES)
     if not isinstance(sgld, bool):
         raise SettingError(f"sgld must be True or False, not {sgld!r}.")

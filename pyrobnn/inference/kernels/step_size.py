@@ -29,27 +29,40 @@ class StepSizeFinder:
         self._batches = target.batches(batch_size, seeds.generator(seed, "curvature batches"))
         self._generator = seeds.generator(seed, "curvature probes", device=like.device)
         self._direction: Tensor | None = None
-        self._exact = True
+        self._exact = self._noisy = True
+        self._minibatches = batch_size is not None and batch_size < target.num_data
         self.evaluations = 0
 
     def top_eigenvalue(self, position: Tensor) -> float:
         """Return |λ| at `position`, (size,)."""
-        return self._power_iteration(self._hessian(position)[1], position)
+        return self._power_iteration(self._hessian(position)[2], position)
 
     def find(
-        self, position: Tensor, decay: float | None, friction: float | None, temperature: float
+        self,
+        position: Tensor,
+        decay: float | None,
+        friction: float | None,
+        temperature: float,
+        falling: bool,
     ) -> float:
-        """Return ε at `position`, for a fixed εγ (`decay`) or else a fixed γ (`friction`)."""
-        gradient, multiply = self._hessian(position)
+        """Return ε at `position`, for a fixed εγ (`decay`) or else a fixed γ (`friction`).
+
+        While a chain is still `falling` towards the posterior, its gradients are large and noisy
+        and accuracy is pointless, so heat of a tenth of the potential is let through as well.
+        """
+        potential, gradient, multiply = self._hessian(position)
         top = self._power_iteration(multiply, position)
         signs = torch.empty_like(position).bernoulli_(generator=self._generator) * 2 - 1
         trace = max(float(signs @ multiply(signs)), top)
-        variance = (
-            float((gradient - self._gradient(position, next(self._batches))).square().sum()) / 2
-        )
+        others = [
+            self._gradient(position, next(self._batches)) for _ in range(3 if self._noisy else 0)
+        ]
+        variance = float(torch.stack([gradient, *others]).var(0).sum()) if others else 0.0
+        self._noisy = self._minibatches or variance > 1e-8 * float(gradient.square().sum())
         # Beyond one direction a row, the data leave weights to the prior, where nothing heats up.
-        size = len(position)
-        allowed = _EXCESS * min(size, max(self._target.num_data, 100))
+        allowed = _EXCESS * min(len(position), max(self._target.num_data, 100))
+        if falling:
+            allowed += 0.2 * abs(potential)
         # A cold chain would need tiny steps to stay cold; it is held to the error at T = 0.1.
         heat = variance / (2 * max(temperature, 0.1))
         if decay is not None:
@@ -61,6 +74,11 @@ class StepSizeFinder:
                 2 * allowed / (linear + math.sqrt(linear**2 + trace * allowed)), 0.5 / friction
             )
         return min(math.sqrt(_STIFFNESS / top), accurate)
+
+    def gradient_variances(self, position: Tensor) -> Tensor:
+        """Estimate the variance of each entry of a batch's gradient, from two batches."""
+        first, second = (self._gradient(position, next(self._batches)) for _ in range(2))
+        return (first - second).square() / 2
 
     def _power_iteration(self, multiply: Callable[[Tensor], Tensor], position: Tensor) -> float:
         fresh = torch.empty_like(position).normal_(generator=self._generator)
@@ -86,13 +104,12 @@ class StepSizeFinder:
         with torch.enable_grad():
             return torch.autograd.grad(self._target.potential(leaf, batch), leaf)[0]
 
-    def _hessian(self, position: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Return the gradient on the next batch, and the product with that batch's Hessian."""
+    def _hessian(self, position: Tensor) -> tuple[float, Tensor, Callable[[Tensor], Tensor]]:
+        """Return the next batch's potential, its gradient, and the product with its Hessian."""
         batch, leaf = next(self._batches), position.detach().clone().requires_grad_()
         with torch.enable_grad(), plain_attention():
-            (gradient,) = torch.autograd.grad(
-                self._target.potential(leaf, batch), leaf, create_graph=True
-            )
+            potential = self._target.potential(leaf, batch)
+            (gradient,) = torch.autograd.grad(potential, leaf, create_graph=True)
 
         def multiply(vector: Tensor) -> Tensor:
             if self._exact:
@@ -104,4 +121,4 @@ class StepSizeFinder:
             step = 1e-3 * (1 + float(position.norm())) / float(vector.norm())
             return (self._gradient(position + step * vector, batch) - gradient.detach()) / step
 
-        return gradient.detach(), multiply
+        return potential.item(), gradient.detach(), multiply

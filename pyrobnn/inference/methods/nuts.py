@@ -79,7 +79,7 @@ class NUTS(Method):
         target, batch, steps = problem.target(), problem.rows.tensors(), 0
         position = target.initial(problem.start(index), problem.pass_size())
         if not problem.pretrained and problem.init is None:
-            gradients = target.gradients(position[None], None, [torch.Generator()])
+            gradients = target.gradients(position[None], None, [torch.Generator()]).hold_scales()
             steps = adam(
                 position,
                 lambda _: gradients()[0],

@@ -52,6 +52,13 @@ class Target(ABC):
     ) -> Gradients:
         """Prepare the hot loop for `position`, (chains, size), with a generator for each chain."""
 
+    def has_role(self, role: str) -> Tensor:
+        """Mark the entries of z whose site has this role: (size,), on the CPU."""
+        mask = torch.zeros(self.layout.size, dtype=torch.bool)
+        for name, where in self.layout.slices.items():
+            mask[where] = self.roles[name] == role
+        return mask
+
     def constrain(self, position: Tensor) -> dict[str, Tensor]:
         """Turn (*lead, size) into the sites' values."""
         values = self.layout.unflatten(position)

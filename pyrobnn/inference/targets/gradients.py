@@ -1,7 +1,7 @@
 """The hot loop of every stochastic method: the gradient of a `DirectTarget`, batch after batch."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -54,27 +54,38 @@ class DirectGradients:
             else rows.shuffled(size, generators[0])
         )
         self._other: Tensor | float = 0.0
+        self._held: list[Tensor] = []
+        self._assembled: dict[str, Tensor] = {}
 
         self._stack, x = None, next(rows.batches(1))[0] if rows.in_memory else None
         exponential = all(isinstance(move, ExpTransform) for move in target.transforms.values())
-        if (
-            plain
-            and exponential
-            and not target.other_sites
-            and isinstance(x, Tensor)
-            and x.ndim == 2
-        ):
-            layers = dense_layers(model.network)
-            if layers:
-                self._stack = DenseStack(
-                    layers, model.network.weights | self._views, self._slopes, self._chains
-                )
-                self._own = target.own_values(self._views, self._chains)
-                self._own_slopes = target.own_values(self._slopes, self._chains)
+        layers = dense_layers(model.network) if isinstance(x, Tensor) and x.ndim == 2 else None
+        if layers and plain and exponential and not target.other_sites:
+            self._stack = DenseStack(
+                layers, model.network.weights | self._views, self._slopes, self._chains
+            )
+            self._own = target.own_values(self._views, self._chains)
+            self._own_slopes = target.own_values(self._slopes, self._chains)
+        elif layers and weights:  # the stack runs on copies, and autograd goes on to the sites
+            self._assembled, self._assembled_slopes = (
+                {name: position.new_empty(w.shape) for name, w in weights.items()} for _ in range(2)
+            )
+            self._stack = DenseStack(
+                layers,
+                model.network.weights | self._assembled,
+                self._assembled_slopes,
+                self._chains,
+            )
+
+    def hold_scales(self) -> Self:
+        """Give sites of the role "scale" no gradient, since their joint mode is degenerate."""
+        roles = self._target.roles
+        self._held = [slope for name, slope in self._slopes.items() if roles[name] == "scale"]
+        return self
 
     def __call__(self) -> Tensor:
         x, y = next(self._batches)
-        if self._stack is None:
+        if self._stack is None or self._assembled:
             self._by_autograd(x, y)
         else:
             self._by_hand(self._stack, x, y)
@@ -82,6 +93,8 @@ class DirectGradients:
             self._buffer.addcmul_(self._position, self._target.precision)
             if self._offset is not None:
                 self._buffer.sub_(self._offset)
+        for slope in self._held:
+            slope.zero_()
         return self._buffer
 
     def potential(self) -> Tensor:
@@ -113,11 +126,15 @@ class DirectGradients:
             if target.transforms:
                 values = values | {n: move(values[n]) for n, move in target.transforms.items()}
             weights = self._weights or target.model.weights(values)
-            output = (
-                network(weights, x)
-                if self._chains == 1
-                else network.map(weights, x, split_x=self._split)
-            )
+            if self._stack is not None:
+                assert isinstance(x, Tensor)
+                for name, weight in weights.items():
+                    self._assembled[name].copy_(weight.detach())
+                output = self._stack.forward(x.detach())
+            elif self._chains == 1:
+                output = network(weights, x)
+            else:
+                output = network.map(weights, x, split_x=self._split)
             own = target.own_values(values, self._chains)
             other = target.other_log_prior(self._leaves, values) if target.other_sites else None
         with torch.no_grad():
@@ -127,7 +144,11 @@ class DirectGradients:
                 {n: v.detach() for n, v in own.items()},
             )
             slope, own_slopes = target.model.likelihood.gradient(*self._last, self._scale)
-        pairs = [(output, slope), *((own[s.name], own_slopes[s.name]) for s in target.own_sites)]
+        pairs = [(output, slope)]
+        if self._stack is not None:
+            self._stack.backward(slope)
+            pairs = [(weight, self._assembled_slopes[name]) for name, weight in weights.items()]
+        pairs += [(own[s.name], own_slopes[s.name]) for s in target.own_sites]
         if other is not None:
             pairs.append((other, torch.full_like(other, -self.prior_weight)))
             self._other = other.detach()

@@ -5,7 +5,11 @@ from torch import nn
 from pyrobnn.models.nets.lenet import LeNet, WideLeNet
 from pyrobnn.models.nets.mlp import MLP
 from pyrobnn.models.nets.resnet import ResNet18
+from pyrobnn.models.nets.resnet20 import ResNet20
+from pyrobnn.network import FRN
 
-__all__ = ["MLP", "NETS", "LeNet", "ResNet18", "WideLeNet"]
+__all__ = ["FRN", "MLP", "NETS", "LeNet", "ResNet18", "ResNet20", "WideLeNet"]
 
-NETS: dict[str, type[nn.Module]] = {net.__name__: net for net in (MLP, LeNet, WideLeNet, ResNet18)}
+NETS: dict[str, type[nn.Module]] = {
+    net.__name__: net for net in (MLP, LeNet, WideLeNet, ResNet18, ResNet20)
+}

@@ -2,8 +2,13 @@
 
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.deterministic import Frozen, Point
+from pyrobnn.models.priors.expanded import Expanded
+from pyrobnn.models.priors.hierarchical import Hierarchical
+from pyrobnn.models.priors.iid import IID
 from pyrobnn.models.priors.isotropic import Isotropic
 
-__all__ = ["PRIORS", "Frozen", "Isotropic", "Point", "Prior"]
+__all__ = ["IID", "PRIORS", "Expanded", "Frozen", "Hierarchical", "Isotropic", "Point", "Prior"]
 
-PRIORS: dict[str, type[Prior]] = {prior.__name__: prior for prior in (Isotropic, Point, Frozen)}
+PRIORS: dict[str, type[Prior]] = {
+    prior.__name__: prior for prior in (Isotropic, Expanded, IID, Hierarchical, Point, Frozen)
+}

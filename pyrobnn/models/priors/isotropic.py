@@ -12,12 +12,14 @@ from pyrobnn.settings import check_fields, check_positive
 
 
 def default_scale(block: Block) -> float:
-    """Return sqrt(2 / fan_in), which keeps unit-scale signals at unit scale through ReLU layers.
+    """Return sqrt(8 / fan_in).
 
+    That is twice the scale which keeps unit signals at unit scale through ReLU layers. At that
+    scale itself, classifiers cannot reach confident logits and sharp functions are smoothed over.
     Norm layers and embeddings have no fan-in, and get 1.
     """
-    unit = block.kind == "embedding" or (block.kind == "vector" and block.fan_in == 1)
-    return 1.0 if unit else math.sqrt(2 / block.fan_in)
+    unit = block.kind in ("embedding", "frn") or (block.kind == "vector" and block.fan_in == 1)
+    return 1.0 if unit else math.sqrt(8 / block.fan_in)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Isotropic(Prior):
 
     Attributes:
         scale: The standard deviation; a prior precision δ is `scale=δ ** -0.5`. Left out, it is
-            sqrt(2 / fan_in), and Laplace retunes it.
+            sqrt(8 / fan_in), and Laplace retunes it.
     """
 
     scale: float | None = None
