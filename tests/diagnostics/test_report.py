@@ -153,3 +153,18 @@ def test_plots_return_axes_with_the_right_curves():
 def test_importing_loads_no_plotting_library():
     code = "import sys, pyrobnn.diagnostics; print({'arviz', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_degenerate_posteriors_still_get_a_page(tmp_path):
+    train, test = linear.classification_rows(10, 0), (100 * torch.eye(3)[[0] * 5], torch.zeros(5))
+    stuck = linear.classification_posterior(train)
+    stuck.draws = {name: value[:, :1].expand_as(value) for name, value in stuck.draws.items()}
+    posts = {
+        "saturated": linear.classification_posterior(train),
+        "stuck": stuck,
+        "short": linear.classification_posterior(train, shape=(2, 2)),
+    }
+    result = report(posts, test, tmp_path / "report.html", train=train)
+    assert result.verdict[1] == "stuck scores exactly the same."
+    assert result.table.rhat.notna().tolist() == [True, False, False]
+    assert "A chain never moved" in Page(result.path).text

@@ -155,3 +155,8 @@ def test_a_sweep_alone_makes_a_page(tmp_path):
     assert report({}, None, result.path, sweep=lone).verdict == [
         "The one setting of <b> has an NLL of 1.000."
     ]
+
+
+def test_too_many_outputs_for_shared_covariances():
+    axes = {"prior_precision": [1], "structure": ["kron"], "link": ["mc", "probit"]}
+    assert_cells_equal_fits(network(130), pb.LastLayer, pb.Categorical(), TRAIN, {0: TEST}, axes)
