@@ -20,38 +20,58 @@ if TYPE_CHECKING:
     from pyrobnn import diagnostics, inference
     from pyrobnn.data.preprocessing import Preprocessing
     from pyrobnn.inference import fit
-    from pyrobnn.inference.methods import MAP, NUTS, SGHMC, VI, Ensemble, Laplace
+    from pyrobnn.inference.methods import (
+        MAP,
+        NUTS,
+        PXSGHMC,
+        SGHMC,
+        SWAG,
+        VI,
+        Ensemble,
+        Laplace,
+        LaplaceDiffusion,
+    )
     from pyrobnn.models import (
         BNN,
+        IID,
         Bernoulli,
         Categorical,
+        Expanded,
         Frozen,
         Gaussian,
+        Hierarchical,
         Isotropic,
         LastLayer,
         Point,
     )
-    from pyrobnn.models.nets import MLP, LeNet, ResNet18, WideLeNet
+    from pyrobnn.models.nets import FRN, MLP, LeNet, ResNet18, ResNet20, WideLeNet
     from pyrobnn.posterior import Posterior, load
 
 __all__ = [
     "BNN",
+    "FRN",
+    "IID",
     "MAP",
     "MLP",
     "NUTS",
+    "PXSGHMC",
     "SGHMC",
+    "SWAG",
     "VI",
     "Bernoulli",
     "Categorical",
     "DataError",
     "DivergenceError",
     "Ensemble",
+    "Expanded",
     "FormatError",
     "Frozen",
     "Gaussian",
+    "Hierarchical",
     "IncompatibleError",
     "Isotropic",
     "Laplace",
+    "LaplaceDiffusion",
     "LastLayer",
     "LeNet",
     "Point",
@@ -60,6 +80,7 @@ __all__ = [
     "PyroBNNError",
     "PyroBNNWarning",
     "ResNet18",
+    "ResNet20",
     "SettingError",
     "WideLeNet",
     "diagnostics",

@@ -2,7 +2,18 @@
 
 from pyrobnn.inference.fitting import fit
 from pyrobnn.inference.guides.laplace import AutoLaplace
+from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
+from pyrobnn.inference.kernels.px_sghmc import PXSGHMCKernel
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel
 from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method
 
-__all__ = ["METHODS", "NAMED_METHODS", "AutoLaplace", "Method", "SGHMCKernel", "fit"]
+__all__ = [
+    "METHODS",
+    "NAMED_METHODS",
+    "AutoLaplace",
+    "LaplaceDiffusionKernel",
+    "Method",
+    "PXSGHMCKernel",
+    "SGHMCKernel",
+    "fit",
+]

@@ -18,17 +18,21 @@ class DrawsPosterior(Posterior):
 
     Attributes:
         draws: Each site's values, of shape (chain, draw, ...), kept on the CPU.
+        logit_scale: Multiplies the logits in predictions. It is no part of `weights`.
     """
 
     form = "draws"
 
-    def __init__(self, model: BNN, target_shape: tuple[int, ...], draws: Values) -> None:
+    def __init__(
+        self, model: BNN, target_shape: tuple[int, ...], draws: Values, *, logit_scale: float = 1.0
+    ) -> None:
         super().__init__(model, target_shape)
+        self.logit_scale = logit_scale
         self.draws = {name: value.detach().cpu() for name, value in draws.items()}
         self._shape = tuple(next(iter(draws.values())).shape[:2]) if draws else (1, 1)
 
     def state(self) -> tuple[dict[str, Any], Values]:
-        return {}, self.draws
+        return {"logit_scale": self.logit_scale}, self.draws
 
     def start(self, index: int) -> Values:
         last = self._take(torch.tensor([(index % self._shape[0] + 1) * self._shape[1] - 1]))
@@ -53,7 +57,9 @@ class DrawsPosterior(Posterior):
     def _outputs(self, x: Inputs, found: Probe, count: int, seed: int) -> tuple[Tensor, Values]:
         """Thin the chains evenly, keeping their order and their last draws."""
         total = self._shape[0] * self._shape[1]
-        return self._run(self._take(torch.arange(1, count + 1) * total // count - 1), x, found)
+        chunks = self._take(torch.arange(1, count + 1) * total // count - 1)
+        outputs, values = self._run(chunks, x, found)
+        return outputs if self.logit_scale == 1 else outputs * self.logit_scale, values
 
     def _take(self, positions: Tensor) -> Iterator[Values]:
         device = self.model.network.device

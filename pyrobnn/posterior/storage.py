@@ -191,7 +191,7 @@ def _form(header: dict[str, Any], model: BNN, tensors: Values) -> Posterior:
     form, state, target_shape = header["form"], header["state"], tuple(header["target_shape"])
     device = model.network.device
     if form == DrawsPosterior.form:
-        return DrawsPosterior(model, target_shape, tensors)
+        return DrawsPosterior(model, target_shape, tensors, **state)
     if form == MeanFieldPosterior.form:
         loc, scale = _within("loc", tensors, device), _within("scale", tensors, device)
         return MeanFieldPosterior(model, target_shape, tuple(state["output_shape"]), loc, scale)

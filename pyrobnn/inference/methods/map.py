@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
-from pyrobnn.errors import DivergenceError, IncompatibleError
+from pyrobnn.errors import DivergenceError, IncompatibleError, SettingError
+from pyrobnn.inference.logit_scale import tune_logit_scale
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.optimize import adam, default_epochs, default_lr, polish, training_mode
 from pyrobnn.inference.problem import Problem
@@ -37,27 +38,36 @@ class MAP(Method):
         epochs: Passes over the data. Left out, enough for about 2500 steps, and at least 10.
         batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
         lr: Adam's first rate. Left out, 0.25 / sqrt(weights), within 0.001 to 0.02.
+        logit_scale: Multiplies the logits in predictions. "tune" is temperature scaling: the
+            factor is fitted on `valid=`, or else on rows that are held out as above.
     """
 
     epochs: int | None = None
     batch_size: int | None = None
     lr: float | None = None
+    logit_scale: float | str = 1.0
     name = "map"
     uses_valid = True
 
     def __post_init__(self) -> None:
         check_fields(self, check_count, "epochs", "batch_size")
         check_fields(self, check_positive, "lr")
+        if self.logit_scale != "tune":
+            check_positive("MAP(logit_scale=...), unless it is 'tune',", self.logit_scale)
 
     def check(self, model: BNN) -> None:
         if not model.random_blocks() and not model.point_names():
             raise IncompatibleError("Every weight is Frozen(), so there is nothing to fit.")
+        if self.logit_scale != 1 and model.likelihood.task == "regression":
+            raise IncompatibleError("logit_scale is for classification; leave it out.")
 
-    def resolve(self, problem: Problem, size: int, steps: int = _STEPS) -> "MAP":
+    def resolve(self, problem: Problem, size: int, steps: int | None = None) -> "MAP":
         """Fill in what was left out, for a target with `size` entries."""
         batch_size = problem.batch_size(self.batch_size)
-        epochs = self.epochs or default_epochs(math.ceil(len(problem.rows) / batch_size), steps)
-        return MAP(epochs=epochs, batch_size=batch_size, lr=self.lr or default_lr(size))
+        epochs = self.epochs or default_epochs(
+            math.ceil(len(problem.rows) / batch_size), steps or _STEPS
+        )
+        return replace(self, epochs=epochs, batch_size=batch_size, lr=self.lr or default_lr(size))
 
     def descend(
         self,
@@ -72,7 +82,7 @@ class MAP(Method):
         """
         assert self.epochs and self.batch_size and self.lr
         generator = seeds.generator(problem.seed, "batches")
-        gradients = target.gradients(position[None], self.batch_size, [generator])
+        gradients = target.gradients(position[None], self.batch_size, [generator]).hold_scales()
         steps = self.epochs * math.ceil(len(target.rows) / self.batch_size)
         with training_mode(target.model, problem.init is None and not problem.points_trained):
             return adam(
@@ -92,10 +102,21 @@ class MAP(Method):
 
     def _infer(self, problem: Problem) -> Posterior:
         model, weights = problem.model, problem.start(0)
+        tunes = self.logit_scale == "tune"
+        if (
+            tunes
+            and problem.valid is None
+            and (problem.pretrained or len(problem.rows) < _MIN_ROWS)
+        ):
+            raise SettingError(
+                "logit_scale='tune' needs rows that the network was not trained on, and none can "
+                "be held out here. Pass them as valid=."
+            )
         if problem.pretrained:
             _, own = score(model, weights, problem.valid or problem.rows, problem.pass_size())
             note = "The network's weights were taken as they are."
-            return self._posterior(problem, model.initialize(weights) | own, 0, [note])
+            method = self._scaled(problem, weights, problem.valid)
+            return method._posterior(problem, model.initialize(weights) | own, 0, [note])
 
         problem = replace(problem, model=model.with_weights(weights))
         target = problem.target(points=True)
@@ -105,7 +126,7 @@ class MAP(Method):
         overfits = (
             entries < _ROWS_PER_WEIGHT * target.layout.size and len(problem.rows) >= _MIN_ROWS
         )
-        if problem.valid is None and (self.epochs is not None or not overfits):
+        if problem.valid is None and not tunes and (self.epochs is not None or not overfits):
             steps = method.descend(problem, target, position)
             if self.epochs is None and problem.is_small:
                 steps += polish(target, position, 300)
@@ -116,6 +137,7 @@ class MAP(Method):
         watch = _Watch(searching, valid, problem.pass_size(), patient=self.epochs is not None)
         steps = method.descend(problem, searching, position, watch)
         values = watch.restore()
+        method = method._scaled(problem, problem.model.weights(values), valid)
         per_epoch = math.ceil(len(rows) / problem.batch_size(self.batch_size))
         epochs = math.ceil(watch.best_step / per_epoch)
         notes = [
@@ -131,6 +153,13 @@ class MAP(Method):
             notes.append(f"Those were training rows; {last.epochs:,} more epochs used all rows.")
         return method._posterior(problem, values | watch.own, steps, notes)
 
+    def _scaled(self, problem: Problem, weights: Values, valid: Rows | None) -> "MAP":
+        if self.logit_scale != "tune":
+            return self
+        assert valid is not None
+        scale = tune_logit_scale(problem.model, weights, valid, problem.pass_size())
+        return replace(self, logit_scale=scale)
+
     def _posterior(
         self, problem: Problem, values: Values, steps: int, notes: list[str]
     ) -> Posterior:
@@ -143,7 +172,8 @@ class MAP(Method):
         points = model.point_names()
         kept = {name: value for name, value in model.stored(values).items() if name not in points}
         draws = {name: value[None, None].clone() for name, value in kept.items()}
-        posterior = DrawsPosterior(model, problem.target_shape, draws)
+        scale = float(self.logit_scale)
+        posterior = DrawsPosterior(model, problem.target_shape, draws, logit_scale=scale)
         learned = {name: values[name].tolist() for name in own}
         posterior.record = self._record(learned=learned, gradient_steps=steps, notes=tuple(notes))
         return posterior

@@ -1,0 +1,140 @@
+"""The geometry of a `BNN`, from either solver."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributions import kl_divergence
+
+from pyrobnn.curvature import GGN, Linearization, OutputHessian, lanczos
+from pyrobnn.curvature.layout import BlockLayout
+from pyrobnn.curvature.pooling import QuickPooling
+from pyrobnn.curvature.sketch import priority_sample, row_weights, sketch
+from pyrobnn.curvature.spectrum import Eigenpairs, Spectrum
+from pyrobnn.data.inputs import Inputs
+from pyrobnn.data.rows import Rows
+from pyrobnn.inference.diffusion.plan import LANCZOS_STEPS, Plan
+from pyrobnn.models import BNN
+from pyrobnn.posterior.gaussian import prior_precision
+
+_DRIFT_ROWS = 2000
+
+
+class NetworkGeometry:
+    """The `Geometry` of a `BNN` whose network holds the mode. Only random weights move.
+
+    Args:
+        model: The model, bound to the data.
+        rows: The training rows.
+        held: The likelihood's sites, which stay as they are.
+        plan: The solver and its sizes.
+        num_data: The number of rows to scale G to, if not `len(rows)`.
+    """
+
+    def __init__(
+        self,
+        model: BNN,
+        rows: Rows,
+        held: Mapping[str, Tensor],
+        plan: Plan,
+        num_data: float | None = None,
+    ) -> None:
+        self._model, self._rows, self._held, self._plan = model, rows, dict(held), plan
+        self._layout = BlockLayout(model.random_blocks())
+        self._mode = self._layout.flatten(model.network.weights)
+        self.origin, self.num_data = torch.zeros_like(self._mode), num_data or len(rows)
+        scales = prior_precision(model).rsqrt()
+        self._spread = self._layout.spread(scales).to(self._mode)
+        self._whitening = scales * (self.num_data / len(rows)) ** 0.5
+        generator = torch.Generator().manual_seed(0)
+        watched = torch.randperm(len(rows), generator=generator)[:_DRIFT_ROWS]
+        self._watched = list(self._batches(rows, watched.sort().values))
+        self._at_mode = [self._output({}, x) for x in self._watched]
+        self._appeal: Tensor | None = None
+        if plan.solver == "sketch" and plan.pool_size < len(rows):
+            outputs = (self._output({}, x) for x in self._batches(rows))
+            traces = row_weights(outputs, self._hessian, plan.mc_samples, generator).sum(1)
+            self._appeal = traces + traces.mean()
+
+    @property
+    def _hessian(self) -> OutputHessian:
+        return self._model.likelihood.hessian(self._held)
+
+    def spectrum(self, offset: Tensor, rank: int, generator: torch.Generator) -> Spectrum:
+        weights = self._weights(offset)
+        lin = Linearization(self._model.network, weights, self._layout.blocks)
+        if self._plan.solver == "sketch":
+            return self._sketch(lin, weights, generator)
+        ggn = GGN(lin, partial(self._batches, self._rows), self._hessian)
+        whitening = self._layout.spread(self._whitening).to(offset)
+        pairs = lanczos(
+            lambda vectors: ggn.multiply(vectors * whitening).mul_(whitening),
+            len(offset),
+            rank,
+            tolerance=0.01,
+            max_steps=LANCZOS_STEPS,
+            dtype=offset.dtype,
+            device=offset.device,
+            generator=generator,
+        )
+        return Eigenpairs(*pairs)
+
+    def drift(self, offset: Tensor) -> float:
+        weights = self._weights(offset)
+        pairs = zip(self._watched, self._at_mode, strict=True)
+        total = sum(float(self._divergence(old, self._output(weights, x))) for x, old in pairs)
+        return total / sum(map(len, self._at_mode))
+
+    def values(self, offset: Tensor) -> dict[str, Tensor]:
+        return self._model.initialize(self._weights(offset)) | self._held
+
+    def _sketch(
+        self, lin: Linearization, weights: Mapping[str, Tensor], generator: torch.Generator
+    ) -> Spectrum:
+        """Sketch G from all rows, or from a fresh pool of them that stands for all without bias.
+
+        Half of a pool goes by tr H_n at the mode, and half by chance alone, since a row that was
+        certain there need not be so here.
+        """
+        plan, pool, multiplicity = self._plan, self._rows, None
+        if self._appeal is not None and self._appeal.any():
+            numbers, chances = priority_sample(self._appeal, plan.pool_size, generator)
+            pool, multiplicity = pool.subset(numbers), chances.reciprocal()
+        return sketch(
+            lin,
+            (self._output(weights, x) for x in self._batches(pool)),
+            partial(self._batches, pool),
+            self._hessian,
+            size=plan.sketch_size,
+            scales=self._whitening,
+            mc_samples=plan.mc_samples,
+            multiplicity=multiplicity,
+            generator=generator,
+        )
+
+    def _weights(self, offset: Tensor) -> dict[str, Tensor]:
+        return self._layout.unflatten(torch.addcmul(self._mode, self._spread, offset))
+
+    @torch.no_grad()
+    def _output(self, weights: Mapping[str, Tensor], x: Inputs) -> Tensor:
+        with QuickPooling():
+            return self._model.network(weights, x)
+
+    def _divergence(self, old: Tensor, new: Tensor) -> Tensor:
+        likelihood, old, new = self._model.likelihood, old.double(), new.double()
+        if not new.sum().isfinite():
+            return new.new_tensor(torch.inf)
+        if likelihood.task == "classification":  # torch's formula overflows on saturated logits
+            p, q = (likelihood.logits(output).log_softmax(-1) for output in (old, new))
+            return (p.exp() * (p - q)).sum()
+        try:
+            pair = (likelihood.distribution(output, self._held) for output in (old, new))
+            return kl_divergence(*pair).sum()
+        except NotImplementedError:
+            change = (new - old)[None]
+            return (change * self._hessian.multiply(old, change)).sum() / 2
+
+    def _batches(self, rows: Rows, numbers: Tensor | None = None) -> Iterator[Inputs]:
+        chosen = rows if numbers is None else rows.subset(numbers)
+        return (x for x, _ in chosen.batches(self._plan.batch_size))
