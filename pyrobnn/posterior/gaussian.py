@@ -1,7 +1,7 @@
 """The Gaussian posterior of the Laplace approximation."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -12,19 +12,17 @@ from torch import Tensor
 from pyrobnn import seeds
 from pyrobnn.curvature import Covariance, Curvature, Linearization
 from pyrobnn.data.inputs import Inputs, concatenate, num_rows, take
-from pyrobnn.data.rows import Batch
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.models import BNN, Bernoulli
-from pyrobnn.network.probe import Probe, probe
+from pyrobnn.network.probe import Probe
 from pyrobnn.posterior.base import Posterior, Prediction, Values, check_outputs
 from pyrobnn.posterior.classification import ClassificationPrediction
 from pyrobnn.posterior.links import link_with_entropy
 from pyrobnn.posterior.regression import RegressionPrediction
 
-_MAX_OUTPUTS = 128  # with more outputs a row, drawing functions is cheaper than a covariance
+MAX_OUTPUTS = 128  # with more outputs a row, drawing functions is cheaper than a covariance
 _MAX_LINK_OUTPUTS = 1024
 _COVARIANCE_BUDGET = 2**22
-_PROJECTION_BUDGET = 2**27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,33 +90,6 @@ class GaussianPosterior(Posterior):
             mean = mean.double()
         return mean.reshape(len(mean), -1) * scale + shift, covariance.to(mean.dtype) * scale**2
 
-    def scorer(self, batches: Sequence[Batch]) -> Callable[["GaussianPosterior"], float]:
-        """Return the mean NLL on `batches` as a function of posteriors that share this curvature.
-
-        The network's share of the work is done once, if its result fits in memory.
-        """
-        found = probe(self.model.network, take(batches[0][0], slice(2)))
-        rows, outputs = sum(len(y) for _, y in batches), found.output[0].numel()
-        width = min(found.activations, self.curvature.layout.size)
-        fits = self.model.only_head_is_random(found) or rows * outputs * width <= _PROJECTION_BUDGET
-        projected = None
-        if self.predictive.linearized and outputs <= _MAX_OUTPUTS and fits:
-            linearization = self.linearization
-            projected = [self.curvature.project(linearization, x) for x, _ in batches]
-
-        def score(posterior: GaussianPosterior) -> float:
-            total = 0.0
-            for index, (x, y) in enumerate(batches):
-                if projected is None:
-                    prediction = posterior.predict(x)
-                else:
-                    moments = posterior.covariance.moments(projected[index], dtype=torch.float64)
-                    prediction = posterior.from_moments(*moments)
-                total -= float(prediction.log_prob(y).sum())
-            return total / rows
-
-        return score
-
     def state(self) -> tuple[dict[str, Any], Values]:
         tensors = {f"curvature/{name}": value for name, value in self.curvature.tensors().items()}
         tensors |= {f"values/{name}": value for name, value in self.values.items()}
@@ -165,7 +136,7 @@ class GaussianPosterior(Posterior):
 
     def _predict(self, x: Inputs, found: Probe, num_samples: int | None, seed: int) -> Prediction:
         size, link = found.output[0].numel(), self.predictive.link
-        if not self.predictive.linearized or (size > _MAX_OUTPUTS and link == "mc"):
+        if not self.predictive.linearized or (size > MAX_OUTPUTS and link == "mc"):
             return super()._predict(x, found, num_samples, seed)
         if size > _MAX_LINK_OUTPUTS:
             raise IncompatibleError(
@@ -197,7 +168,7 @@ class GaussianPosterior(Posterior):
         log_probs, expected_entropy = link_with_entropy(
             self.predictive.link,
             arranged.reshape(-1, arranged.shape[-1]),
-            self._logit_covariance(mean, covariance) * scale**2,
+            self.logit_covariance(mean, covariance) * scale**2,
             num_samples=num_samples,
             seed=seed,
         )
@@ -208,7 +179,7 @@ class GaussianPosterior(Posterior):
             self._class_dim,
         )
 
-    def _logit_covariance(self, mean: Tensor, covariance: Tensor) -> Tensor:
+    def logit_covariance(self, mean: Tensor, covariance: Tensor) -> Tensor:
         """Cut out each position's own block: (rows · positions, classes, classes)."""
         if isinstance(self.model.likelihood, Bernoulli):
             return _binary_covariance(

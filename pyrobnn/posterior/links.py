@@ -41,10 +41,7 @@ def monte_carlo(
     active, drawn = torch.arange(rows, device=mean.device), 0
     while len(active):
         size = num_samples or max(drawn, _ROUND)
-        half = torch.special.ndtri(
-            engine.draw(-(-size // 2), dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
-        )
-        noise = torch.cat([half, -half])[:size].T.to(mean)
+        noise = _noise(engine, size).to(mean)
         step = max(1, _CHUNK // (size * classes))
         parts = [_sums(mean[some], root[some], noise) for some in active.split(step)]
         new_log_sum, new_squares, new_entropies = map(torch.cat, zip(*parts, strict=True))
@@ -60,6 +57,22 @@ def monte_carlo(
         error = variance.clamp_min(0).sqrt().sum(-1) / math.sqrt(math.tau * drawn)
         active = active[error > _TOLERANCE]
     return log_sum - counts.log()[:, None], entropies / counts
+
+
+def spread_cost(mean: Tensor, covariance: Tensor) -> Tensor:
+    """Return how fast each row's expected cross-entropy grows with the log of its covariance.
+
+    That is E[softmax(f) · (f - mean)] / 2 whatever the label, here from 256 antithetic draws. For a
+    small covariance S it tends to tr(HS) / 2, with H the softmax's Hessian at the mean.
+    """
+    contrasts = _contrasts(mean.shape[-1], covariance.device)
+    root = contrasts @ _root(contrasts.T @ covariance.double() @ contrasts, covariance)
+    noise = _noise(torch.quasirandom.SobolEngine(root.shape[-1], True, 0), 256).to(root)
+    step, costs = max(1, _CHUNK // (256 * mean.shape[-1])), []
+    for some, roots in zip(mean.double().split(step), root.split(step), strict=True):
+        offsets = roots @ noise
+        costs.append(((some[..., None] + offsets).softmax(1) * offsets).sum(1).mean(-1) / 2)
+    return torch.cat(costs)
 
 
 def probit(mean: Tensor, covariance: Tensor) -> Tensor:
@@ -125,6 +138,13 @@ def link_with_entropy(
     log_probs = link_log_probs(link, mean, covariance)
     information = entropy(sampled) - expected_entropy
     return log_probs, (entropy(log_probs) - information).clamp_min(0)
+
+
+def _noise(engine: torch.quasirandom.SobolEngine, size: int) -> Tensor:
+    """Return the next standard normal points and their negatives, (dimension, size)."""
+    uniform = engine.draw(-(-size // 2), dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
+    half = torch.special.ndtri(uniform)
+    return torch.cat([half, -half])[:size].T
 
 
 def _sums(mean: Tensor, root: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:

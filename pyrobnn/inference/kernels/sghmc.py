@@ -12,7 +12,7 @@ from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError, SettingError
 from pyrobnn.inference.kernels.dynamics import Coefficients, noise_stream, update
 from pyrobnn.inference.kernels.step_size import StepSizeFinder
-from pyrobnn.inference.targets import Target
+from pyrobnn.inference.targets import DirectTarget, Target
 from pyrobnn.inference.targets.from_call import target_of_call
 from pyrobnn.settings import check_choice, check_count, check_positive
 
@@ -126,6 +126,8 @@ class SGHMCKernel(MCMCKernel):
         self._step_sizes = [self.step_size or 0.0] * len(position)
         self._caution = [1.0] * len(position)
         self._next_tuning = 0
+        self._noise_sites = target.has_role("likelihood").nonzero()[:, 0].to(position.device)
+        self._lowest_noise = self.position[:, self._noise_sites]
         self._minibatches = self.batch_size is not None and self.batch_size < target.num_data
         self._safe_position: Tensor = self.position.clone()
         self._safe_potential: Tensor | None = None
@@ -135,7 +137,7 @@ class SGHMCKernel(MCMCKernel):
         length, cyclical = self.steps_per_sample, self.schedule == "cyclical"
         self._diverged = torch.zeros(len(self.position), dtype=torch.bool)
         for at in range(length):
-            if self.steps == self._next_tuning:
+            if self.steps == self._next_tuning or (self.steps % 10 == 0 and self._noise_fell()):
                 self._tune()
             gradient = self._gradients()
             if self._safe_potential is None:
@@ -190,25 +192,47 @@ class SGHMCKernel(MCMCKernel):
         squares = squares if at_rest else squares * (1 - self._coefficients.decay / 2)
         return squares[:, entries].mean(1)
 
+    def _noise_fell(self) -> bool:
+        """Tell whether a learned noise scale is well below any at which ε was found.
+
+        The curvature goes as its inverse square. A step that is left too large need not blow up:
+        the noise scale can rise to absorb it, which hides the curvature from the next tuning.
+        """
+        if self.step_size is not None or not len(self._noise_sites):
+            return False
+        return bool((self.position[:, self._noise_sites] < self._lowest_noise - 0.2).any())
+
+    def _ceiling(self) -> float:
+        """Limit the first steps on a product of sites, whose curvature soars as they warm up."""
+        products = {"expansion", "scale"} & set(self.target.roles.values())
+        if self.steps >= 150 or not products or not isinstance(self.target, DirectTarget):
+            return math.inf
+        return 0.02 / math.sqrt(float(self.target.precision.max()))
+
     def _tune(self) -> None:
         """Set the coefficients, and the step at which to set them next."""
         if self.step_size is None:
             if self.steps:
                 self._check()
             falling = self.steps < self._warmup / 4
+            noise = self.position[:, self._noise_sites]
+            rose = (noise > self._lowest_noise + 0.5).any(1).tolist()
+            self._lowest_noise = self._lowest_noise.minimum(noise)
             for chain, finder in enumerate(self.finders):
                 decay = self._decay(1.0) if self.friction is None or self.sgld else None
                 found = finder.find(
                     self.position[chain], decay, self.friction, self.temperature, falling
                 )
-                found, old = found * self._caution[chain], self._step_sizes[chain]
+                found = min(found * self._caution[chain], self._ceiling())
+                old = self._step_sizes[chain]
                 if not found > 0:
                     raise self._divergence(chain)
                 if not self.steps:
                     self._step_sizes[chain] = found / 2
                 elif self.steps <= self._warmup or self.steps < 200:
                     # The estimate is noisy: trust it at once only when it asks for less.
-                    self._step_sizes[chain] = min(math.sqrt(old * found), 1.2 * found, 2 * old)
+                    most = (1.1 if rose[chain] else 2) * old
+                    self._step_sizes[chain] = min(math.sqrt(old * found), 1.2 * found, most)
                 else:
                     self._step_sizes[chain] = min(old, 1.4 * found)
         self._set_coefficients()

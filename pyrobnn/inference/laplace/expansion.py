@@ -21,10 +21,17 @@ _LOG_PRECISION_RANGE = (math.log(1e-6), math.log(1e8))
 
 
 class Tuned(NamedTuple):
-    """A prior precision for each block, in float64, and a factor on the expansion's noise scales."""
+    """What tuning settles.
+
+    Attributes:
+        precision: The prior precision of each block, in float64.
+        noise_factor: A factor on the expansion's noise scales.
+        curvature_factor: A classifier's factor on G, which the evidence does not count.
+    """
 
     precision: Tensor
     noise_factor: float = 1.0
+    curvature_factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,7 @@ class Expansion:
         self, tuned: Tuned, temperature: float, slopes: bool
     ) -> tuple[float, Tensor, float]:
         """Return the log evidence and its slopes in log δ, by block, and in the log noise factor."""
-        precision, factor = tuned
+        precision, factor = tuned.precision, tuned.noise_factor
         covariance = self.curvature.covariance(precision, 1 / (temperature * factor**2))
         change = self.misfit * (1 - factor**-2) / 2 - self.entries * math.log(factor)
         prior = (self.sizes @ precision.log() - self.squares @ precision) / 2

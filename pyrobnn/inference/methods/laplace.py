@@ -1,5 +1,6 @@
 """The Laplace approximation behind `fit`."""
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,7 +19,11 @@ from pyrobnn.inference.laplace.structure import (
     choose_mc_samples,
     choose_structure,
 )
-from pyrobnn.inference.laplace.validation import tune_on_rows
+from pyrobnn.inference.laplace.validation import (
+    correct_for_softmax,
+    sampled_networks_underfit,
+    tune_on_rows,
+)
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.map import MAP, score
 from pyrobnn.inference.optimize import polish
@@ -41,7 +46,9 @@ class Laplace(Method):
 
     G is the generalised Gauss-Newton matrix, summed over the rows, and δ the prior precision. Prior
     scales and noise that the model leaves out are tuned by the evidence, or on `valid=` if given.
-    Unless `pretrained=True`, the mode is then refitted under them.
+    Unless `pretrained=True`, the mode is refitted under the evidence's choice. For a classifier
+    without `valid=`, G is then scaled up to its average over the posterior, as
+    `record.learned["curvature_factor"]` shows. With every prior scale given, nothing is scaled.
 
     Attributes:
         structure: Of G: "full", "kron" (KFAC), "diag", "lowrank", or "auto", which is "full" for up
@@ -142,33 +149,43 @@ class Laplace(Method):
             method, steps = replace(method, training=search.training), search.steps
 
         build = partial(self._posterior, problem, model, expansion, groups)
-        tunable = bool((groups >= 0).any() or expansion.values)
-        if problem.valid is not None and tunable:
-            tuned = tune_on_rows(build, tuned, groups >= 0, problem.valid, problem.pass_size())
+        free, rows, size = groups >= 0, problem.rows, problem.pass_size()
+        notes, warnings = [], []
+        if problem.valid is not None and (free.any() or expansion.values):
+            tuned = tune_on_rows(build, tuned, free, problem.valid, size)
+            notes.append("What the model left open was tuned on the validation rows.")
+        elif free.any() or expansion.values:
+            notes.append("What the model left open was tuned by the evidence.")
+            if free.any() and model.likelihood.task == "classification":
+                temperature = self.likelihood_temperature
+                tuned = correct_for_softmax(
+                    build, expansion, tuned, groups, temperature, rows, size
+                )
         posterior = build(tuned)
         posterior.log_evidence = expansion.log_evidence(tuned, self.likelihood_temperature)
-
-        blocks = model.random_blocks()
-        learned = {name: value.tolist() for name, value in posterior.values.items()}
-        if (groups >= 0).any():
-            scales = zip(blocks, tuned.precision.rsqrt().tolist(), groups.tolist(), strict=True)
-            learned["prior_scale"] = {
-                block.name: scale for block, scale, group in scales if group >= 0
-            }
-        notes = []
-        if tunable:
-            basis = "by the evidence" if problem.valid is None else "on the validation rows"
-            notes.append(f"What the model left open was tuned {basis}.")
-        if diagonal := expansion.curvature.diagonal_blocks:
-            listed = ", ".join(diagonal[:8]) + (
-                f" and {len(diagonal) - 8} more" if len(diagonal) > 8 else ""
+        if self.predictive == "sampled" and sampled_networks_underfit(posterior, rows, size):
+            warnings.append(
+                "The sampled networks underfit the training rows: the Gaussian is wide along "
+                "directions that are harmless only to first order. For networks that still fit, "
+                "use LaplaceDiffusion(); for predictions alone, predictive='linearized'."
             )
+
+        learned = {name: value.tolist() for name, value in posterior.values.items()}
+        if free.any():
+            priors = posterior.model.plan
+            blocks = itertools.compress(model.random_blocks(), free.tolist())
+            learned["prior_scale"] = {b.name: priors[b].gaussian_scale(b) for b in blocks}
+        if tuned.curvature_factor != 1:
+            learned["curvature_factor"] = tuned.curvature_factor
+        if diagonal := expansion.curvature.diagonal_blocks:
+            more = f" and {len(diagonal) - 8} more" if len(diagonal) > 8 else ""
+            listed = ", ".join(diagonal[:8]) + more
             notes.append(f"These blocks have no Kronecker form and got a diagonal: {listed}.")
         if method.structure == "lowrank":
-            method = replace(
-                method, rank=min(self.rank or DEFAULT_RANK, expansion.curvature.layout.size)
-            )
-        posterior.record = method._record(learned=learned, gradient_steps=steps, notes=tuple(notes))
+            method = replace(method, rank=self.rank or DEFAULT_RANK)
+        posterior.record = method._record(
+            learned=learned, gradient_steps=steps, notes=tuple(notes), warnings=tuple(warnings)
+        )
         return posterior
 
     def _groups(self, model: BNN) -> Tensor:
@@ -194,7 +211,8 @@ class Laplace(Method):
             _with_precision(model, tuned.precision, groups),
             problem.target_shape,
             curvature=expansion.curvature,
-            curvature_scale=1 / (self.likelihood_temperature * tuned.noise_factor**2),
+            curvature_scale=tuned.curvature_factor
+            / (self.likelihood_temperature * tuned.noise_factor**2),
             values=expansion.values_at(tuned),
             log_evidence=math.nan,
             predictive=Predictive(
