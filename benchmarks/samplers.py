@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import warnings
 from functools import partial
 
@@ -16,7 +17,7 @@ ROWS = 4096
 
 def mlp(*widths):
     layers = [nn.Linear(widths[0], widths[1])]
-    for inputs, outputs in zip(widths[1:], widths[2:], strict=False):
+    for inputs, outputs in itertools.pairwise(widths[1:]):
         layers += [nn.ReLU(), nn.Linear(inputs, outputs)]
     return nn.Sequential(*layers)
 

@@ -11,17 +11,17 @@ import torch
 _clock = time.process_time if os.environ.get("PYROBNN_BENCH_CLOCK") == "cpu" else time.perf_counter
 
 
-def best_times(contenders, repeats=3):
-    """Return each contender's fastest time in seconds, after one warm-up call."""
+def best_times(contenders, repeats=3, warm_up=True):
+    """Return each contender's fastest time in seconds, not counting a warm-up call."""
     times = {name: [] for name in contenders}
-    for _ in range(repeats + 1):
+    for _ in range(repeats + warm_up):
         for name, run in contenders.items():
             start = _clock()
             run()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             times[name].append(_clock() - start)
-    return {name: min(taken[1:]) for name, taken in times.items()}
+    return {name: min(taken[warm_up:]) for name, taken in times.items()}
 
 
 def hardware(device="cpu"):

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
         LastLayer,
         Point,
     )
-    from pyrobnn.models.nets import FRN, MLP, LeNet, ResNet18, ResNet20, WideLeNet
+    from pyrobnn.models.nets import FRN, MLP, LeNet, ResNet18, ResNet20, SmallResNet, WideLeNet
     from pyrobnn.posterior import Posterior, load
 
 __all__ = [
@@ -82,6 +82,7 @@ __all__ = [
     "ResNet18",
     "ResNet20",
     "SettingError",
+    "SmallResNet",
     "WideLeNet",
     "diagnostics",
     "fit",

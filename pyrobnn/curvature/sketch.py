@@ -21,6 +21,7 @@ from pyrobnn.data.inputs import Inputs
 from pyrobnn.errors import DivergenceError
 
 _SQUARES = 6  # float64 matrices of the Gram's size that an eigendecomposition has alive
+_TRIALS = 4  # random columns that estimate a trace
 
 
 @torch.no_grad()
@@ -78,10 +79,15 @@ def sketch(
 def row_weights(
     outputs: Iterable[Tensor], hessian: OutputHessian, mc_samples: int, generator: torch.Generator
 ) -> Tensor:
-    """Return each column's ‖r‖², (N, C) in float64 on the CPU. A row's add up to tr H_n."""
-    parts = (_columns(output, hessian, mc_samples, generator) for output in outputs)
+    """Return each column's ‖r‖², (N, C) in float64 on the CPU. They estimate tr H_n in sum."""
+    parts = (_columns(output, hessian, mc_samples and _TRIALS, generator) for output in outputs)
     squares = [part.reshape(*part.shape[:2], -1).square().sum(-1).T for part in parts]
-    return _finite(torch.cat(squares).double().cpu())
+    weights = _finite(torch.cat(squares).double().cpu())
+    if not mc_samples:
+        return weights
+    # Random columns are drawn afresh for the rows chosen, so none may be ruled out by bad luck.
+    traces = weights.sum(1, keepdim=True)
+    return ((traces + 0.01 * traces.mean()) / mc_samples).expand(-1, mc_samples)
 
 
 def sketch_bytes(lin: Linearization, x: Inputs) -> Callable[[int], int]:

@@ -69,6 +69,7 @@ class Split:
 
 def load_split(data: Data, split: int, folder: Path | None = None, *, test: bool = True) -> Split:
     """Load `data` and cut its split number `split`. Without `test`, a table keeps every row."""
+    folder = named.data_folder(folder)
     if data.has_images:
         return _split_images(data, split, folder)
     if data.is_file:

@@ -10,6 +10,7 @@ import torch
 
 from pyrobnn.data.inputs import take
 from pyrobnn.data.rows import Rows
+from pyrobnn.diagnostics.exploration import draw_ambiguity
 from pyrobnn.diagnostics.metrics import Array, as_array
 from pyrobnn.posterior import Posterior
 from pyrobnn.seeds import derive
@@ -32,6 +33,7 @@ class Draws:
         log_likelihood: (chain, draw, row), unscaled.
         replicated: (chain, draw, row, *positions), targets drawn from the likelihood.
         values: The likelihood's own sites, such as "noise_scale".
+        ambiguity: (chain, draw), each draw's disagreement with the rest, as a mean over rows.
     """
 
     rows: Array
@@ -41,6 +43,7 @@ class Draws:
     log_likelihood: Array
     replicated: Array
     values: dict[str, Array]
+    ambiguity: Array
 
     @property
     def count(self) -> int:
@@ -81,6 +84,7 @@ def collect(
     per_row = max(1, observed[0].numel())
     probes = thin(len(rows) * per_row, NUM_PROBES)
     parts: list[tuple[Array, Array, Array]] = []
+    ambiguities = []
     start, size = 0, min(128, max(1, 2**12 // per_row))
     while start < len(rows):
         chunk = rows[start : start + size]
@@ -90,6 +94,7 @@ def collect(
         # In float32, the log-probabilities of confident rows would round to a few tied values.
         precise = replace(draws, outputs=draws.outputs.double())
         log_likelihood = as_array(precise.log_prob(_take(y, chunk)))
+        ambiguities.append(draw_ambiguity(precise.outputs, post.task))
         replicated = torch.cat(
             [draws.sample(seed=derive(seed, start, index)) for index in range(repeats)], dim=1
         )
@@ -116,6 +121,7 @@ def collect(
         log_likelihood=repeated(log_likelihoods),
         replicated=replicates,
         values={name: repeated(as_array(value)) for name, value in draws.values.items()},
+        ambiguity=repeated(np.sum(ambiguities, axis=0) / len(rows)),
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from pyrobnn.diagnostics import adapter
 from pyrobnn.diagnostics.draws import collect
+from pyrobnn.diagnostics.exploration import running_nll, weight_stats
 from pyrobnn.diagnostics.loo import MIN_DRAWS, untie
 from pyrobnn.diagnostics.metrics import Array, as_array
 from pyrobnn.diagnostics.scores import check_posterior
@@ -48,7 +49,9 @@ def to_arviz(
           likelihood's sites, such as "noise_scale". Its attribute "pyrobnn" is the fit's record.
         - posterior_predictive, observed_data: "y".
         - log_likelihood: "y", (chain, draw, row), scaled by neither batch size nor temperature.
-        - sample_stats: the sampler's statistics, and "nll", that of each draw alone.
+        - sample_stats: the sampler's statistics; "nll", that of each draw alone; "running_nll",
+          that of the chain so far; and "ambiguity". Markov chains add "distance",
+          "relative_distance" and the extreme singular values of each layer.
     """
     import xarray as xr
 
@@ -66,8 +69,10 @@ def to_arviz(
     shape = draws.log_likelihood.shape[:2]
     # A sampler's statistics belong to its own draws, and do not line up with a subset of them.
     stats = {name: as_array(value) for name, value in post.sample_stats.items()}
+    stats |= weight_stats(post)
     stats = {name: value for name, value in stats.items() if value.shape[:2] == shape}
     stats["nll"] = -draws.log_likelihood.mean(axis=-1)
+    stats |= {"running_nll": running_nll(draws.log_likelihood), "ambiguity": draws.ambiguity}
     positions = ("row", *(f"y_dim_{axis}" for axis in range(draws.observed.ndim - 1)))
     by_draw = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
     by_row = {"row": draws.rows}

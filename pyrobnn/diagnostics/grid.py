@@ -22,20 +22,20 @@ from pyrobnn.data.rows import Rows
 from pyrobnn.diagnostics.scores import Tally, score
 from pyrobnn.inference import AutoLaplace
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
+from pyrobnn.inference.laplace.tuning import Tuning
 from pyrobnn.inference.methods import Laplace
 from pyrobnn.inference.methods.map import score as score_at_mode
 from pyrobnn.models import BNN, Categorical, Isotropic
 from pyrobnn.network.head import features, head_network
 from pyrobnn.network.probe import Probe, probe
 from pyrobnn.posterior import ClassificationPrediction, GaussianPosterior
-from pyrobnn.posterior.gaussian import Predictive, prior_precision
+from pyrobnn.posterior.gaussian import MAX_OUTPUTS
 from pyrobnn.posterior.links import link_log_probs
 
 Setting = tuple[float | None, Laplace]  # a prior precision, or None for the model's own priors
 
 _MAX_ROWS = 2048
 _MAX_NUMBERS = 2**25  # in a run of rows, and in their Jacobians
-_MAX_OUTPUTS = 128  # beyond this, a posterior's own way of predicting is cheaper
 
 
 class Grid:
@@ -67,10 +67,10 @@ class Grid:
             self._model = model.replace(network=head_network(model.network, found.head), plan=plan)
             inputs, targets = zip(*self._runs(train), strict=True)
             train = self._model.rows((torch.cat(inputs), torch.cat(targets)))  # type: ignore[arg-type]
-        self._expansions = self._expand(train)
+        self._train, self._expansions = train, self._expand(train)
         if self._model is model:
             advance(len(train))
-        self._tuned: dict[Any, tuple[BNN, Tuned]] = {}
+        self._tuned: dict[Any, tuple[Tuning, Tuned]] = {}
 
     def scores(self, test: Rows) -> list[dict[str, float]]:
         """Return `evaluate`'s scores for each setting."""
@@ -83,7 +83,7 @@ class Grid:
         for x, y in self._runs(test):
             for structure, groups in sharing.items():
                 projected = None
-                if self._found.output[0].numel() <= _MAX_OUTPUTS:
+                if self._found.output[0].numel() <= MAX_OUTPUTS:
                     projected = self._expansions[structure].curvature.project(linearization, x)
                 for indices in groups.values():
                     posts = [self._posterior(*self._settings[index]) for index in indices]
@@ -145,35 +145,19 @@ class Grid:
         }
 
     def _posterior(self, precision: float | None, method: Laplace) -> GaussianPosterior:
-        expansion, heat = self._expansions[method.structure], method.likelihood_temperature
+        """Set the prior precision if it is given, and tune whatever is left open as `fit` would."""
+        model, heat = self._model, method.likelihood_temperature
         key = method.structure, precision, heat
         if key not in self._tuned:
-            self._tuned[key] = _tune(self._model, expansion, precision, heat)
-        model, tuned = self._tuned[key]
-        predictive = Predictive(
-            link=method.link, temperature=method.temperature, logit_scale=method.logit_scale
-        )
-        return GaussianPosterior(
-            model,
-            model.likelihood.target_shape(self._found.output),
-            curvature=expansion.curvature,
-            curvature_scale=1 / (heat * tuned.noise_factor**2),
-            values=expansion.values_at(tuned),
-            log_evidence=math.nan,
-            predictive=predictive,
-        )
-
-
-def _tune(
-    model: BNN, expansion: Expansion, precision: float | None, likelihood_temperature: float
-) -> tuple[BNN, Tuned]:
-    """Set the prior precision if it is given, and tune by the evidence whatever is left open."""
-    blocks = model.random_blocks()
-    if precision is not None:
-        model = model.replace(plan=model.plan | dict.fromkeys(blocks, Isotropic(precision**-0.5)))
-    start = prior_precision(model)
-    free = torch.tensor([model.plan[block] == Isotropic() for block in blocks], device=start.device)
-    groups = (free.cumsum(0) - 1).where(free, -1)
-    tuned = expansion.maximize_evidence(Tuned(start), groups, likelihood_temperature)
-    priors = map(Isotropic, tuned.precision.rsqrt().tolist())
-    return model.replace(plan=model.plan | dict(zip(blocks, priors, strict=True))), tuned
+            if precision is not None:
+                priors = dict.fromkeys(model.random_blocks(), Isotropic(precision**-0.5))
+                model = model.replace(plan=model.plan | priors)
+            shape = model.likelihood.target_shape(self._found.output)
+            tuning = Tuning(model, self._expansions[method.structure], shape, method.tune, heat)
+            size = self._found.batch_size
+            self._tuned[key] = (
+                tuning,
+                tuning.correct_for_softmax(tuning.by_evidence(), self._train, size),
+            )
+        tuning, tuned = self._tuned[key]
+        return tuning.posterior(tuned, method.predictive_settings())

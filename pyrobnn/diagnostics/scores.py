@@ -77,11 +77,16 @@ def evaluate(
     Returns:
         "nll", the mean over rows of −log p(y | x), in which a row's outputs or pixels count
         jointly. Then, as means over every output or pixel: "rmse", "crps", and the "coverage"
-        and "width" of central 90% intervals; or "accuracy", "brier" and "ece".
+        and "width" of central 90% intervals; or "accuracy", "brier", "ece" and, where the
+        prediction averages draws, their "ambiguity".
     """
     check_posterior(post)
     x, y = post.observed(data)
-    return score(post.predict(x, num_samples=num_samples, seed=seed), y, with_doubt=False).summary
+    prediction = post.predict(x, num_samples=num_samples, seed=seed)
+    summary = score(prediction, y, with_doubt=False).summary
+    if post.task == "classification" and (ambiguity := prediction.ambiguity) is not None:
+        summary["ambiguity"] = float(as_array(ambiguity).mean())
+    return summary
 
 
 def evaluate_ood(

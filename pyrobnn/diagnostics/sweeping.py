@@ -19,7 +19,6 @@ from pyrobnn.inference.laplace.structure import choose_structure
 from pyrobnn.inference.methods import Laplace
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.models import BNN
-from pyrobnn.network import Network
 from pyrobnn.settings import check_keys, check_positive
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ def sweep(
     for (name, number), model in trained.items():
         label = f"Sweep of {name}, seed {number}" if progress else None
         with seeds.seeded(seed, "sweep"), torch.inference_mode(False), torch.no_grad():
-            cells = _run(_moved(model, device), train, tests, settings, seed, label)
+            cells = _run(model.on_device(device), train, tests, settings, seed, label)
         place = coords["model"].index(name), coords["seed"].index(number)
         for key in cells[0]:
             values = scores.setdefault(
@@ -165,12 +164,3 @@ def _setting(values: dict[str, Any]) -> Setting:
     if "prior_precision" in values:
         check_positive("The grid's 'prior_precision'", values["prior_precision"])
     return values.pop("prior_precision", None), Laplace(**values)
-
-
-def _moved(model: BNN, device: torch.device | str | None) -> BNN:
-    if device is None:
-        return model
-    try:
-        return model.replace(network=Network(Network(model.network.module).module.to(device)))
-    except (RuntimeError, AssertionError) as error:
-        raise SettingError(f"The device {device!r} cannot be used here: {error}") from None

@@ -59,8 +59,8 @@ def scale_warnings(model: BNN, rows: Rows) -> list[str]:
         if part.is_floating_point()
     }
     return [
-        f"{name} is of size {size:.3g}, but the default priors and rates expect about 1, so the fit "
-        f"may be poor. Standardise it, or pass preprocessing=Preprocessing.learn(x, y, task)."
+        f"{name} is of size {size:.3g}, but the default priors and rates expect about 1, so the "
+        f"fit may be poor. Standardise it, or pass preprocessing=Preprocessing.learn(x, y, task)."
         for name, size in sizes.items()
         if size > _OFF_SCALE or (name == "y" and 0 < size < 1 / _OFF_SCALE)
     ]

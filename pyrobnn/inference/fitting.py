@@ -18,7 +18,6 @@ from pyrobnn.inference import checks
 from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
 from pyrobnn.inference.problem import Problem
 from pyrobnn.models import BNN
-from pyrobnn.network import Network
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.settings import check_count
@@ -72,8 +71,7 @@ def fit(
         model.likelihood.task == "regression"
     ):
         raise IncompatibleError(f"The preprocessing was not learned for {model.likelihood.task}.")
-    if device is not None:
-        model = _moved(model, device)
+    model = model.on_device(device)
 
     with (
         seeds.seeded(seed, "fit"),
@@ -164,14 +162,6 @@ def _check_arguments(
     if init is not None and pretrained:
         raise SettingError("pretrained=True and init= both say where to start; give one.")
     check_count("workers", workers)
-
-
-def _moved(model: BNN, device: torch.device | str) -> BNN:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise SettingError(f"The device {device!r} cannot be used here: {error}") from None
-    return model.replace(network=Network(Network(model.network.module).module.to(device)))
 
 
 def _with_buffers(model: BNN, init: Posterior) -> BNN:

@@ -89,7 +89,7 @@ def polish(target: DirectTarget, position: Tensor, iterations: int) -> int:
 
 @contextmanager
 def training_mode(model: BNN, on: bool = True) -> Iterator[None]:
-    """Switch dropout and batch statistics on or off for a block. Frozen layers stay in eval mode."""
+    """Switch dropout and batch statistics on or off for a block. Frozen layers stay off."""
     modules = dict(model.network.module.named_modules())
     before = {name: module.training for name, module in modules.items()}
     frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}

@@ -65,7 +65,7 @@ class Problem:
     def target(
         self, *, points: bool = False, held: dict[str, Tensor] | None = None
     ) -> DirectTarget:
-        """Return the posterior density, over the `Point()` weights too if they are to be trained."""
+        """Return the posterior density, with `points` also over untrained `Point()` weights."""
         points = points and not self.points_trained
         return DirectTarget(self.model, self.rows, self.probe.output, points=points, held=held)
 

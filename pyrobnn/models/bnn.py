@@ -17,6 +17,7 @@ from pyrobnn.models.plan import LastLayer, Plan, Priors, make_plan
 from pyrobnn.models.priors import Frozen, Isotropic, Point
 from pyrobnn.models.sites import Site
 from pyrobnn.network import Block, Network, find_blocks
+from pyrobnn.network.functional import check_device
 from pyrobnn.network.probe import Probe, probe
 
 _serial = itertools.count()
@@ -164,7 +165,7 @@ class BNN:
         return weights
 
     def stored(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return what a stored draw keeps: the sites, or their product where a prior merges them."""
+        """Return what a stored draw keeps: the sites, or the weights where a prior merges."""
         kept, like = dict(values), next(iter(values.values()), None)
         for block, prior in self.plan.items():
             if prior.merges and like is not None:
@@ -221,6 +222,13 @@ class BNN:
             if name in weights:
                 own.detach().copy_(weights[name].detach())
         return self.replace(network=network)
+
+    def on_device(self, device: torch.device | str | None) -> "BNN":
+        """Return a model whose own copy of the network is on `device`; this one for `None`."""
+        if device is None:
+            return self
+        check_device(device)
+        return self.replace(network=Network(Network(self.network.module).module.to(device)))
 
     def with_stored_points(self) -> "BNN":
         """Return a model that holds whatever `Point()` weights SVI left in Pyro's store."""

@@ -95,7 +95,8 @@ def _choose(
                 f"The prior pattern {pattern!r} matches no module or parameter. "
                 f"{suggest(pattern, labels)}"
             )
-    chosen, used = {}, set()
+    chosen: dict[str, Prior] = {}
+    used = set()
     by_pattern = {str(pattern): prior for pattern, prior in priors.items()}
     for name in known:
         winner = next((pattern for pattern, names in matches.items() if name in names), None)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pyrobnn.data.inputs import Inputs, num_rows, take
-from pyrobnn.errors import IncompatibleError
+from pyrobnn.errors import IncompatibleError, SettingError
 
 
 class Network:
@@ -142,6 +142,15 @@ class Network:
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
             torch.backends.cudnn.enabled = cudnn
+
+
+def check_device(device: torch.device | str | None) -> None:
+    """Raise unless `device` is `None` or one that tensors can be put on here."""
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise SettingError(f"The device {device!r} cannot be used here: {reason}") from None
 
 
 @contextmanager

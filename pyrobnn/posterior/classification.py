@@ -30,12 +30,15 @@ class ClassificationPrediction:
         expected_entropy: The entropy of a draw's own prediction, averaged over draws: the
             aleatoric part of `entropy`, (rows, *positions).
         class_dim: Where `probs` has its classes, counted from the end.
+        mean_log_probs: The draws' log probabilities, averaged, (rows, *positions, classes); `None`
+            under a closed-form link, which has no draws.
     """
 
     components: Tensor
     weights: Tensor
     expected_entropy: Tensor
     class_dim: int = -1
+    mean_log_probs: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"ClassificationPrediction(shape={tuple(self.probs.shape)})"
@@ -44,11 +47,11 @@ class ClassificationPrediction:
     def from_logits(cls, logits: Tensor, class_dim: int = -1) -> "ClassificationPrediction":
         """Average equally weighted draws of logits, (draws, rows, *positions, classes)."""
         log_probs = logits.log_softmax(-1)
-        expected_entropy = entropy(log_probs).mean(0)
+        expected_entropy, mean_log_probs = entropy(log_probs).mean(0), log_probs.mean(0)
         if math.prod(logits.shape[2:-1]) == 1:
             log_probs = log_probs.logsumexp(0, keepdim=True) - math.log(len(logits))
         weights = logits.new_full((len(log_probs),), 1 / len(log_probs))
-        return cls(log_probs, weights, expected_entropy, class_dim)
+        return cls(log_probs, weights, expected_entropy, class_dim, mean_log_probs)
 
     @property
     def log_probs(self) -> Tensor:
@@ -71,6 +74,13 @@ class ClassificationPrediction:
         """The epistemic part of `entropy`: how much the draws disagree."""
         return (self.entropy - self.expected_entropy).clamp_min(0)
 
+    @property
+    def ambiguity(self) -> Tensor | None:
+        """The draws' mean NLL less the NLL of their averaged logits, in which the label cancels."""
+        if self.mean_log_probs is None:
+            return None
+        return (-self.mean_log_probs.logsumexp(-1)).clamp_min(0)
+
     def labels(self, y: Any) -> Tensor:
         """Check `y` and return it as class indices of shape (rows, *positions)."""
         y = aligned(y, self.expected_entropy)
@@ -86,18 +96,22 @@ class ClassificationPrediction:
     @classmethod
     def join(cls, parts: Sequence["ClassificationPrediction"]) -> "ClassificationPrediction":
         """Put predictions for successive rows end to end."""
+        means = [part.mean_log_probs for part in parts if part.mean_log_probs is not None]
         return replace(
             parts[0],
             components=torch.cat([part.components for part in parts], 1),
             expected_entropy=torch.cat([part.expected_entropy for part in parts]),
+            mean_log_probs=torch.cat(means) if means else None,
         )
 
     @classmethod
     def mix(cls, parts: Sequence["ClassificationPrediction"]) -> "ClassificationPrediction":
         """Average predictions for the same rows, with equal weights."""
+        means = [part.mean_log_probs for part in parts if part.mean_log_probs is not None]
         return replace(
             parts[0],
             components=torch.cat([part.components for part in parts]),
             weights=torch.cat([part.weights for part in parts]) / len(parts),
             expected_entropy=torch.stack([part.expected_entropy for part in parts]).mean(0),
+            mean_log_probs=torch.stack(means).mean(0) if means else None,
         )

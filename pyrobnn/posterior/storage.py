@@ -70,7 +70,7 @@ def load(
 
     Args:
         path: A file that `Posterior.save` wrote.
-        net: The architecture, unless it is a built-in one. Its weights are neither read nor changed.
+        net: The architecture, unless it is a built-in one. Its weights play no part.
         prior: Supplies the classes of any priors of your own. Their settings come from the file.
         likelihood: Likewise, for a likelihood of your own.
         device: Where to predict. Left out, it is the device of `net`, or the CPU.

@@ -11,12 +11,12 @@ from pyrobnn.data.splits import Split, load_split
 from pyrobnn.errors import PyroBNNError, SettingError
 from pyrobnn.files import replacing
 from pyrobnn.inference import fit
+from pyrobnn.network.functional import check_device
 from pyrobnn.posterior import Posterior
 from pyrobnn.settings import check_count
 from pyrobnn.study import console
 from pyrobnn.study.arms import Arm, read_arm
 from pyrobnn.study.declared import check_names
-from pyrobnn.study.devices import check_device
 from pyrobnn.study.model import Model, read_model
 
 COMPARED = ("map", "laplace", "sghmc", "vi", "ensemble")

@@ -11,9 +11,9 @@ from pyrobnn.data.columns import find_column
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.tables import TableOptions, read_inputs
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
+from pyrobnn.network.functional import check_device
 from pyrobnn.posterior import load
 from pyrobnn.study import console
-from pyrobnn.study.devices import check_device
 
 
 def predict_table(

@@ -14,13 +14,13 @@ from pyrobnn.data.named import data_folder
 from pyrobnn.data.splits import load_split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.files import replacing
+from pyrobnn.network.functional import check_device
 from pyrobnn.settings import check_count
 from pyrobnn.study import console
 from pyrobnn.study.arms import Arm
 from pyrobnn.study.cache import key, stored
 from pyrobnn.study.cells import Run, Source
 from pyrobnn.study.declared import Study
-from pyrobnn.study.devices import check_device
 from pyrobnn.study.results import Results
 
 Cell: TypeAlias = tuple[Run, Arm]

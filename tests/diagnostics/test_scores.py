@@ -52,7 +52,7 @@ def test_classification_averages_probabilities_over_draws():
     weight, bias = (post.draws[name].flatten(0, 1).double() for name in ("weight", "bias"))
     probs = (x.double() @ weight.mT + bias[:, None]).softmax(-1).mean(0).numpy()
     found = evaluate(post, data)
-    assert list(found) == ["nll", "accuracy", "brier", "ece"]
+    assert list(found) == ["nll", "accuracy", "brier", "ece", "ambiguity"]
     assert found["nll"] == pytest.approx(sk.log_loss(y, probs), rel=1e-5)
     assert found["brier"] == pytest.approx(sk.brier_score_loss(y, probs), rel=1e-5)
     assert found["accuracy"] == sk.accuracy_score(y, probs.argmax(1))

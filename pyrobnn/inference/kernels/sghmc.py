@@ -276,7 +276,8 @@ class SGHMCKernel(MCMCKernel):
                 f"usually needs less later. Lower it, or leave it out to have it found."
             )
         return DivergenceError(
-            f"SGHMC diverged by step {self.steps}, at step_size={self._step_sizes[chain]:.3g}. {advice}"
+            f"SGHMC diverged by step {self.steps}, at step_size={self._step_sizes[chain]:.3g}. "
+            f"{advice}"
         )
 
 

@@ -61,7 +61,7 @@ class Expansion:
         return {name: value * tuned.noise_factor for name, value in self.values.items()}
 
     def log_evidence(self, tuned: Tuned, likelihood_temperature: float = 1.0) -> float:
-        """Return log p(y | w) / T + log p(w) + (P / 2) log 2π - ½ log det(G / T + δ) at the mode."""
+        """Return log p(y | w) / T + log p(w) + (P / 2) log 2π - ½ log det(G / T + δ)."""
         return self._evidence(tuned, likelihood_temperature, slopes=False)[0]
 
     def maximize_evidence(
@@ -109,7 +109,7 @@ class Expansion:
     def _evidence(
         self, tuned: Tuned, temperature: float, slopes: bool
     ) -> tuple[float, Tensor, float]:
-        """Return the log evidence and its slopes in log δ, by block, and in the log noise factor."""
+        """Return the log evidence and its slopes in log δ, by block, and in log noise."""
         precision, factor = tuned.precision, tuned.noise_factor
         covariance = self.curvature.covariance(precision, 1 / (temperature * factor**2))
         change = self.misfit * (1 - factor**-2) / 2 - self.entries * math.log(factor)

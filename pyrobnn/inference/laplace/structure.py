@@ -26,7 +26,7 @@ def check_gaussian_priors(model: BNN) -> None:
 
 
 def choose_structure(model: BNN, found: Probe, num_data: int, given: str, rank: int | None) -> str:
-    """Return the structure given, or the richest that is cheap; raise if it cannot fit in memory."""
+    """Return the structure given, or the richest that is cheap; raise if memory is short."""
     blocks, network = model.random_blocks(), model.network
     size, available = sum(block.size for block in blocks), _memory(network.device)
 
@@ -41,8 +41,8 @@ def choose_structure(model: BNN, found: Probe, num_data: int, given: str, rank: 
     if needed(given) > 0.8 * available:
         fitting = [repr(s) for s in ("kron", "diag") if needed(s) <= 0.8 * available]
         raise IncompatibleError(
-            f"structure={given!r} over {size:,} weights needs about {needed(given) / 2**30:,.0f} GB, "
-            f"and {available / 2**30:.0f} GB are here. Use "
+            f"structure={given!r} over {size:,} weights needs about "
+            f"{needed(given) / 2**30:,.0f} GB, and {available / 2**30:.0f} GB are here. Use "
             f"{''.join(f'structure={s}, ' for s in fitting)}or a LastLayer prior."
         )
     return given

@@ -62,7 +62,7 @@ class Method(ABC):
         return MAP() if problem.init is None else None
 
     def _revisits_data(self, problem: Problem) -> bool:
-        """Tell whether the method reads each row more than once, so that features are worth keeping."""
+        """Tell whether the method reads each row again, so that features are worth keeping."""
         return True
 
     def _record(self, **fields: Any) -> Record:

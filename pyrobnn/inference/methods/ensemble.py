@@ -48,8 +48,8 @@ class Ensemble(Method):
     def _infer(self, problem: Problem) -> Posterior:
         if problem.pretrained and self.method.name in ("map", "laplace") and self.size > 1:
             raise IncompatibleError(
-                f"With pretrained=True, every {type(self.method).__name__} member would be the same "
-                f"network. Drop pretrained, or fit the method once."
+                f"With pretrained=True, every {type(self.method).__name__} member would be the "
+                f"same network. Drop pretrained, or fit the method once."
             )
         jobs = [partial(self._member, problem, index) for index in range(self.size)]
         members = run_jobs(jobs, problem.workers)

@@ -198,8 +198,9 @@ class SGHMC(Method):
         kinetic = float(stats["kinetic_temperature"].mean())
         if stats["kinetic_temperature"].numel() >= 20 and kinetic > 2 * max(self.temperature, 0.1):
             warnings.append(
-                f"The chains ran at a kinetic temperature of {kinetic:.3g}, not {self.temperature:g}, "
-                f"so the draws are too spread out. Lower step_size, or raise friction or batch_size."
+                f"The chains ran at a kinetic temperature of {kinetic:.3g}, not "
+                f"{self.temperature:g}, so the draws are too spread out. Lower step_size, or raise "
+                f"friction or batch_size."
             )
         return warnings
 

@@ -38,7 +38,7 @@ _ACTIVATIONS: dict[type, _Activation] = {
 
 
 def dense_layers(network: Network) -> list[tuple[str, _Activation | None]] | None:
-    """List each `Linear`'s name prefix and the activation after it, or `None` for other networks."""
+    """List each `Linear`'s name prefix and the activation after it, if that is all there is."""
     net = network.module
     modules = dict(net.named_modules(remove_duplicate=False))
     hooked = any(

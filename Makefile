@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Byte-compiling all of torch takes longer than the rest of the install.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+
+.PHONY: demo test lint bench test-diagnostics
+
+demo: $(VENV)/.core
+	$(BIN)/pyrobnn demo --out out/demo
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# ArviZ's version follows Python's, so another PYTHON and VENV test its other line.
+test-diagnostics: $(VENV)/.test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/diagnostics
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/laplace_speed.py
+	$(BIN)/python benchmarks/samplers.py
+	$(BIN)/python benchmarks/diffusion.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e ".[test]"
+	touch $@ $(VENV)/.core
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e ".[test,lint,peers]"
+	touch $@ $(VENV)/.core $(VENV)/.test

@@ -1,0 +1,144 @@
+"""Settling what a model leaves open, once the curvature at its mode is known."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from pyrobnn.data.rows import Rows
+from pyrobnn.inference.laplace.expansion import Expansion, Tuned
+from pyrobnn.inference.laplace.scoring import ScoredRows
+from pyrobnn.models import BNN, Isotropic
+from pyrobnn.posterior import GaussianPosterior
+from pyrobnn.posterior.gaussian import Predictive, prior_precision
+
+_VALID_ROWS, _TRAINING_ROWS = 2000, 600
+_NOISE_GRID, _RATIO_GRID = [-2.0, -1, 0, 1, 2, 3], [-6.0, -3, 0, 3, 6, 9, 12]
+_PLAIN = Predictive()
+
+
+class Tuning:
+    """The prior precisions and the noise of one expansion.
+
+    Args:
+        model: Holds the mode. Blocks with `Isotropic()` are tuned, and the others left alone.
+        expansion: The curvature at that mode.
+        target_shape: For the posteriors that this makes.
+        tune: "layer" for a precision per block, or "shared" for one.
+        likelihood_temperature: As in `Laplace`.
+
+    Attributes:
+        free: Which random blocks are tuned.
+    """
+
+    def __init__(
+        self,
+        model: BNN,
+        expansion: Expansion,
+        target_shape: tuple[int, ...],
+        tune: str,
+        likelihood_temperature: float,
+    ) -> None:
+        self.model, self.expansion = model, expansion
+        self._target_shape, self._temperature = target_shape, likelihood_temperature
+        left_out = [model.plan[block] == Isotropic() for block in model.random_blocks()]
+        self.free = torch.tensor(left_out, device=model.network.device)
+        groups = self.free.cumsum(0) - 1 if tune == "layer" else torch.zeros_like(self.free).long()
+        self._groups = groups.where(self.free, -1)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether there is anything to tune."""
+        return bool(self.free.any() or self.expansion.values)
+
+    def by_evidence(self) -> Tuned:
+        """Maximise the Laplace evidence."""
+        start = Tuned(prior_precision(self.model))
+        return self.expansion.maximize_evidence(start, self._groups, self._temperature)
+
+    def model_at(self, tuned: Tuned) -> BNN:
+        """Return the model with the tuned prior scales written in."""
+        scales = tuned.precision.rsqrt().tolist()
+        blocks = zip(self.model.random_blocks(), scales, self.free.tolist(), strict=True)
+        priors = {block: Isotropic(scale) for block, scale, free in blocks if free}
+        return self.model.replace(plan=self.model.plan | priors)
+
+    def posterior(self, tuned: Tuned, predictive: Predictive = _PLAIN) -> GaussianPosterior:
+        """Return the posterior at these values. Its `log_evidence` is for the caller to fill."""
+        return GaussianPosterior(
+            self.model_at(tuned),
+            self._target_shape,
+            curvature=self.expansion.curvature,
+            curvature_scale=tuned.curvature_factor / (self._temperature * tuned.noise_factor**2),
+            values=self.expansion.values_at(tuned),
+            log_evidence=math.nan,
+            predictive=predictive,
+        )
+
+    def correct_for_softmax(self, tuned: Tuned, rows: Rows, batch_size: int) -> Tuned:
+        """Scale a classifier's curvature up to its average over the posterior, and retune.
+
+        At the mode, a confidently classified row has almost no curvature, yet it forbids large
+        moves. So the Laplace posterior is too wide and its predictions are underconfident. The
+        Gaussian that maximises the linearised network's ELBO has the curvature averaged over itself
+        instead. We approximate that average by s · G, with one number s ≥ 1: the rate at which
+        spread really costs the training rows log-likelihood, measured on up to 600 of them, over
+        the rate tr(GΣ) / 2 that the expansion predicts. Where the expansion is exact, s = 1.
+
+        A regression, or a model with every prior scale given, is left as it is.
+        """
+        if self.model.likelihood.task != "classification" or not self.free.any():
+            return tuned
+        some = ScoredRows(self.posterior(tuned), rows, _TRAINING_ROWS, batch_size)
+        for _ in range(6):
+            posterior, old = self.posterior(tuned), tuned.curvature_factor
+            left_to_prior = tuned.precision @ posterior.covariance.block_traces()
+            determined = float(self.expansion.sizes.sum() - left_to_prior)  # s · tr(GΣ) / T
+            real = len(rows) * some.spread_cost(posterior) / self._temperature
+            factor = max(1.0, 2 * old * real / max(determined, 1e-3))
+            if abs(math.log(factor / old)) < 0.1:
+                break
+            tuned = self.expansion.maximize_evidence(
+                tuned, self._groups, self._temperature / factor
+            )
+            tuned = tuned._replace(curvature_factor=factor)
+        return tuned
+
+    def on_valid(self, start: Tuned, predictive: Predictive, rows: Rows, batch_size: int) -> Tuned:
+        """Minimise the NLL of up to 2000 held-out rows.
+
+        One factor on the free precisions is searched, so `start`'s ratios between layers stay, and
+        one on the noise.
+        """
+        some = ScoredRows(self.posterior(start, predictive), rows, _VALID_ROWS, batch_size)
+        logs = {"ratio": 0.0, "noise": 0.0}
+
+        def candidate(ratio: float, noise: float) -> Tuned:
+            # At a fixed ratio of prior to noise, the two directions hardly interact.
+            precision = start.precision * math.exp(ratio - 2 * noise)
+            noise_factor = start.noise_factor * math.exp(noise)
+            return Tuned(precision.where(self.free, start.precision), noise_factor)
+
+        def search(name: str, grid: list[float]) -> None:
+            def loss(at: float) -> float:
+                return some.nll(self.posterior(candidate(**logs | {name: at}), predictive))
+
+            logs[name] = _minimize(loss, grid)
+
+        for _ in range(2 if self.expansion.values and self.free.any() else 1):
+            if self.expansion.values:
+                search("noise", _NOISE_GRID)
+            if self.free.any():
+                search("ratio", _RATIO_GRID)
+        return candidate(**logs)
+
+
+def _minimize(loss: Callable[[float], float], grid: list[float]) -> float:
+    """Find the best point of an even grid, and refine it between its neighbours."""
+    from scipy.optimize import minimize_scalar
+
+    losses = [loss(point) for point in grid]
+    best = losses.index(min(losses))
+    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
+    refined = minimize_scalar(loss, bounds=bounds, options={"xatol": (grid[1] - grid[0]) / 20})
+    return float(refined.x) if refined.fun < losses[best] else grid[best]
