@@ -15,6 +15,8 @@ MEAN = COVARIANCE @ DESIGN.T @ Y / 0.25
 QUICK = {
     "map": pb.MAP(epochs=20),
     "laplace": pb.Laplace(training=pb.MAP(epochs=20)),
+    "diffusion": pb.LaplaceDiffusion(num_samples=3, num_steps=2, training=pb.MAP(epochs=20)),
+    "swag": pb.SWAG(num_samples=3, num_snapshots=3, epochs=1, training=pb.MAP(epochs=20)),
     "sghmc": pb.SGHMC(num_samples=4, num_chains=2, warmup_steps=2, steps_per_sample=5),
     "nuts": pb.NUTS(num_samples=4, warmup_steps=4, max_tree_depth=2),
     "vi": pb.VI(epochs=20),

@@ -70,6 +70,8 @@ def to_arviz(
     # A sampler's statistics belong to its own draws, and do not line up with a subset of them.
     stats = {name: as_array(value) for name, value in post.sample_stats.items()}
     stats |= weight_stats(post)
+    if num_samples is None and not post.has_chains:  # few independent draws were repeated
+        stats = {n: np.concatenate([v] * -(-shape[1] // v.shape[1]), 1) for n, v in stats.items()}
     stats = {name: value for name, value in stats.items() if value.shape[:2] == shape}
     stats["nll"] = -draws.log_likelihood.mean(axis=-1)
     stats |= {"running_nll": running_nll(draws.log_likelihood), "ambiguity": draws.ambiguity}

@@ -19,7 +19,7 @@ from pyrobnn.study.arms import Arm, read_arm
 from pyrobnn.study.declared import check_names
 from pyrobnn.study.model import Model, read_model
 
-COMPARED = ("map", "laplace", "sghmc", "vi", "ensemble")
+COMPARED = ("map", "laplace", "diffusion", "sghmc", "vi", "ensemble")
 _EXPORTED = 5000  # test rows in a NetCDF file, which holds several numbers a row and draw
 _DEMO = ("diabetes", "breast-cancer")
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pyrobnn.errors import SettingError
-from pyrobnn.models.nets import MLP, NETS, LeNet, ResNet18, WideLeNet
+from pyrobnn.models.nets import MLP, NETS, LeNet, ResNet18, SmallResNet, WideLeNet
 from pyrobnn.settings import build
 
 
@@ -15,6 +15,7 @@ from pyrobnn.settings import build
         (lambda: MLP(3, 2, hidden=(5, 4), activation="tanh"), (3,), 2),
         (lambda: MLP(12, 1, hidden=()), (3, 2, 2), 1),
         (lambda: LeNet(3, 4, image_size=32, activation="relu", padding=1), (3, 32, 32), 4),
+        (lambda: SmallResNet(1, 4, depth=2), (1, 9, 9), 4),
         (WideLeNet, (1, 28, 28), 10),
         (lambda: ResNet18(1, 7), (1, 28, 28), 7),
     ],
@@ -33,6 +34,11 @@ def test_a_declaration_rebuilds_the_same_function(make, shape, outputs):
 def test_lenet_has_the_published_sizes():
     assert sum(p.numel() for p in LeNet().parameters()) == 44_426
     assert sum(p.numel() for p in LeNet(activation="relu", padding=2).parameters()) == 61_706
+
+
+def test_the_small_resnet_has_the_documented_sizes():
+    sizes = [sum(p.numel() for p in SmallResNet(depth=depth).parameters()) for depth in (1, 3)]
+    assert sizes == [78_042, 272_474]
 
 
 def test_resnet18_is_torchvisions():

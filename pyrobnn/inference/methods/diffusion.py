@@ -111,10 +111,11 @@ class LaplaceDiffusion(Method):
             self, rank=kernel.kept_rank, num_steps=steps, num_samples=count, solver=plan.solver
         )
         spectrum, rows = kernel.spectrum.values, len(problem.rows)
+        curved = 0 if self.walk == "kernel" else kernel.kept_rank
         learned: dict[str, Any] = {
             "spectrum": [float(f"{value:.4g}") for value in spectrum.tolist()],
             "kernel_share": kernel_share(spectrum, len(geometry.origin)),
-            "linear_drift": linear_drift(spectrum[: kernel.kept_rank], rows),
+            "linear_drift": linear_drift(spectrum[:curved], rows),
             "drift_limit": drift_limit(spectrum, rows),
         }
         drift = float(stats.draws["drift"].mean())
@@ -144,14 +145,12 @@ class LaplaceDiffusion(Method):
         if (own and not held) or any(model.plan[b] == Isotropic() for b in model.random_blocks()):
             fixed = Gaussian(tuple(held[NOISE].tolist())) if NOISE in held else None
             at_mode = model.replace(likelihood=fixed)
-            tuned = Laplace().run(
-                replace(problem, model=at_mode, pretrained=True, points_trained=True, init=None)
-            )
+            trained = replace(problem, model=at_mode, pretrained=True, points_trained=True)
+            tuned = Laplace().run(replace(trained, init=None, valid=None))
             assert isinstance(tuned, GaussianPosterior)
             model, held = tuned.model.replace(likelihood=model.likelihood), tuned.values | held
             record = replace(record, learned=tuned.record.learned | record.learned)
-            basis = "by the evidence" if problem.valid is None else "on the validation rows"
-            notes.append(f"What was left open was tuned as for linearised Laplace, {basis}.")
+            notes.append("What the model left open was tuned by the Laplace evidence.")
         return model, held, replace(record, notes=tuple(notes))
 
     def _notes(self, plan: Plan, rank: int, found: int) -> list[str]:
@@ -177,8 +176,7 @@ class LaplaceDiffusion(Method):
             remedy = "Use walk='image' and leave rank out, which keeps samples fitting."
         return [
             f"The samples underfit: their training predictions lie {drift:.3g} nats a row from the "
-            f"mode's, where a linear model's posterior would give about "
-            f"{learned['linear_drift']:.2g}. {remedy}"
+            f"mode's, and up to {learned['drift_limit']:.2g} would count as fitting. {remedy}"
         ]
 
 

@@ -46,6 +46,8 @@ def _call(value: Any, figures: int | None = None) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{k!r}: {_call(v, figures)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
+        if figures and len(value) > 50:
+            return f"{_call(value[:5], figures)[:-1]}, ... {len(value) - 5:,} more]"
         return "[" + ", ".join(_call(item, figures) for item in value) + "]"
     return f"{value:.{figures}g}" if figures and isinstance(value, float) else repr(value)
 
