@@ -21,6 +21,14 @@ _FAMILIES: dict[str, Any] = {
 }
 
 
+class _Mixture(dist.MixtureSameFamily):
+    """A mixture with its components' support; `biject_to` does not know torch's own."""
+
+    @property
+    def support(self) -> Any:
+        return self.component_distribution.support
+
+
 def cast(value: Any, like: Tensor) -> Any:
     """Copy a distribution, with its tensors in the dtype and on the device of `like`."""
     if isinstance(value, Tensor):
@@ -28,7 +36,9 @@ def cast(value: Any, like: Tensor) -> Any:
     if type(value) in (list, tuple):
         return type(value)(cast(item, like) for item in value)
     if isinstance(value, Distribution | Transform):
-        copy = object.__new__(type(value))
+        copy = object.__new__(
+            _Mixture if type(value) in dist.MixtureSameFamily.__mro__ else type(value)
+        )
         vars(copy).update({name: cast(item, like) for name, item in vars(value).items()})
         return copy
     return None if isinstance(value, weakref.ref) else value  # a transform's cached inverse

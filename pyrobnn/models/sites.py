@@ -7,7 +7,6 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to
-from torch.distributions.constraints import Constraint
 
 Role = Literal["weight", "expansion", "scale", "likelihood"]
 
@@ -41,7 +40,7 @@ class Site:
         """The map from the real numbers onto the support."""
         if isinstance(self.entry, torch.distributions.LogNormal):
             return torch.distributions.ExpTransform()
-        return biject_to(support_of(self.entry))
+        return biject_to(self.entry.support)
 
     @property
     def normal(self) -> torch.distributions.Normal | None:
@@ -49,12 +48,6 @@ class Site:
         log_normal = isinstance(self.entry, torch.distributions.LogNormal)
         base = self.entry.base_dist if log_normal else self.entry  # type: ignore[attr-defined]
         return base if isinstance(base, torch.distributions.Normal) else None
-
-
-def support_of(entry: torch.distributions.Distribution) -> Constraint:
-    """Return the support of a distribution, which for a mixture is that of its components."""
-    mixed = isinstance(entry, torch.distributions.MixtureSameFamily)
-    return (entry.component_distribution if mixed else entry).support  # type: ignore[attr-defined,return-value]
 
 
 def normal_site(

@@ -23,8 +23,8 @@ class PXSGHMCKernel(SGHMCKernel):
     hand-written model marks them with `pyro.sample(..., infer={"role": "expansion"})`.
 
     Low friction lets the factors travel, but minibatch noise of variance v heats an entry by
-    εv / 2γ. Whichever of `step_size` and `expansion_friction` is left out is set so that the
-    factors stay within about 2% of the temperature.
+    εv / 2γ. Whichever of `step_size` and `expansion_friction` is left out is set so that this
+    adds about 2% to the factors' temperature.
 
     Args:
         model: The Pyro model.
@@ -66,8 +66,8 @@ class PXSGHMCKernel(SGHMCKernel):
             for chain, finder in enumerate(self.finders):
                 variances = finder.gradient_variances(self.position[chain])
                 heat, old = float(variances[self._factors].sum()) / allowed, self._heat[chain]
-                if math.isfinite(heat):  # two batches give a noisy estimate, so forget slowly
-                    self._heat[chain] = (heat + old) / 2 if self.steps else heat
+                if math.isfinite(heat):  # the estimate is noisy: trust it at once only if it rose
+                    self._heat[chain] = max(heat, (heat + old) / 2)
         super()._tune()
 
     def _set_coefficients(self) -> None:

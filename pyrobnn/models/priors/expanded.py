@@ -29,7 +29,7 @@ class Expanded(Prior):
     Attributes:
         left: The number of factors on the output side.
         right: The number on the input side.
-        scale: The standard deviation of V's entries. Left out, it is sqrt(2 / fan_in).
+        scale: The standard deviation of V's entries. Left out, it is `Isotropic`'s.
         factor_scale: That of the factors' entries, whose mean is 0. Left out, it is 1 / sqrt(n)
             for an n × n factor, so that W has V's variance at any width and depth.
         rank: Left out, the factors are full matrices. Otherwise each is diag(u) + AᵀB, with A and

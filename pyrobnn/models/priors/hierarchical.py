@@ -26,7 +26,7 @@ class Hierarchical(Prior):
     until the weights are hardly regularised. So `MAP` holds τ at `scale`.
 
     Attributes:
-        scale: The median of τ. Left out, it is sqrt(2 / fan_in).
+        scale: The median of τ. Left out, it is `Isotropic`'s scale.
         spread: The standard deviation of log τ. At 1, 95% of the prior is within a factor of 7.
     """
 

@@ -11,7 +11,7 @@ from torch.distributions import Distribution, biject_to
 from pyrobnn.errors import SettingError
 from pyrobnn.models.distributions import build_distribution, cast, declare_distribution
 from pyrobnn.models.priors.base import Prior
-from pyrobnn.models.sites import Site, support_of
+from pyrobnn.models.sites import Site
 from pyrobnn.network import Block
 
 _MARGIN = 1e-3  # how far inside a bound a weight of 0 starts
@@ -47,7 +47,7 @@ class IID(Prior):
             )
         try:
             own = cast(given, torch.zeros(()))
-            own.log_prob(biject_to(support_of(own))(torch.zeros(())))
+            own.log_prob(biject_to(own.support)(torch.zeros(())))
         except NotImplementedError:
             raise SettingError(
                 f"IID needs a continuous distribution with a log_prob, and {given} is not one."
@@ -58,7 +58,7 @@ class IID(Prior):
         return [Site(name, shape, entry) for name, shape in block.shapes.items()]
 
     def initialize(self, block: Block, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        support = support_of(cast(self.distribution, weights[block.weight]))
+        support = cast(self.distribution, weights[block.weight]).support
         low, high = (getattr(support, f"{side}_bound", None) for side in ("lower", "upper"))
         return {name: _inside(weights[name], low, high) for name in block.shapes}
 
