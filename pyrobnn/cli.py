@@ -32,9 +32,9 @@ ModelFile = Annotated[Path | None, Option(help="A model's TOML file.", show_defa
 Methods = Annotated[
     list[str] | None,
     Option(
-        help="Methods by name (map, laplace, sghmc, nuts, vi, ensemble) or TOML file.",
+        help="Methods by name (map, laplace, diffusion, sghmc, nuts, vi, swag, ensemble) or file.",
         metavar="NAME_OR_FILE...",
-        show_default="all but nuts",
+        show_default="all but nuts and swag",
     ),
 ]
 Folder = Annotated[

@@ -134,7 +134,8 @@ class LaplaceDiffusion(Method):
         up for a noise that is too small. Walks lack that variance, so they take the noise of
         `MAP`, which comes from held-out rows where the network overfits.
         """
-        model, record, notes = problem.model, Record(method="map"), []
+        model, record = problem.model, Record(method="map")
+        notes: list[str] = []
         own = [site.name for site in model.likelihood.sites(problem.probe.output)]
         held: Values = {}
         if not problem.pretrained or (own and problem.valid is not None):
