@@ -17,7 +17,6 @@ _PROBIT = math.pi / 8
 _ROUND = 128  # draws in the first round; each later round doubles the total
 _MAX_DRAWS = 2**15
 _TOLERANCE = 0.015  # on the total variation that independent draws would leave
-_CHUNK = 2**19
 
 
 def monte_carlo(
@@ -42,7 +41,7 @@ def monte_carlo(
     while len(active):
         size = num_samples or max(drawn, _ROUND)
         noise = _noise(engine, size).to(mean)
-        step = max(1, _CHUNK // (size * classes))
+        step = max(1, _chunk(mean) // (size * classes))
         parts = [_sums(mean[some], root[some], noise) for some in active.split(step)]
         new_log_sum, new_squares, new_entropies = map(torch.cat, zip(*parts, strict=True))
         total = new_log_sum if not drawn else torch.logaddexp(log_sum[active], new_log_sum)
@@ -68,7 +67,7 @@ def spread_cost(mean: Tensor, covariance: Tensor) -> Tensor:
     contrasts = _contrasts(mean.shape[-1], covariance.device)
     root = contrasts @ _root(contrasts.T @ covariance.double() @ contrasts, covariance)
     noise = _noise(torch.quasirandom.SobolEngine(root.shape[-1], True, 0), 256).to(root)
-    step, costs = max(1, _CHUNK // (256 * mean.shape[-1])), []
+    step, costs = max(1, _chunk(mean) // (256 * mean.shape[-1])), []
     for some, roots in zip(mean.double().split(step), root.split(step), strict=True):
         offsets = roots @ noise
         costs.append(((some[..., None] + offsets).softmax(1) * offsets).sum(1).mean(-1) / 2)
@@ -138,6 +137,11 @@ def link_with_entropy(
     log_probs = link_log_probs(link, mean, covariance)
     information = entropy(sampled) - expected_entropy
     return log_probs, (entropy(log_probs) - information).clamp_min(0)
+
+
+def _chunk(like: Tensor) -> int:
+    """Return how many drawn logits to hold at once: a cache's worth, or enough to fill a GPU."""
+    return 2**19 if like.device.type == "cpu" else 2**26
 
 
 def _noise(engine: torch.quasirandom.SobolEngine, size: int) -> Tensor:

@@ -20,7 +20,7 @@ SCHEDULES = ("constant", "cyclical")
 
 # εγ when the friction is left out. Minibatch noise needs more friction to carry its heat away,
 # and so does the first part of the warm-up, while the chain falls towards the posterior.
-_FULL_BATCH_DECAY, _MINIBATCH_DECAY, _FIRST_DECAY = 0.01, 0.05, 0.1
+_FULL_BATCH_DECAY, _MINIBATCH_DECAY, _FIRST_DECAY = 0.005, 0.05, 0.1
 _MAX_RESTARTS = 20
 
 
@@ -35,7 +35,7 @@ class SGHMCKernel(MCMCKernel):
         step_size: ε, a time step: at temperature 0 the sampler is momentum SGD on the potential
             with rate ε². Left out, it follows the curvature through the warm-up, and afterwards
             only shrinks, if the chain reaches a stiffer region.
-        friction: γ; each step loses the share εγ of the momentum. Left out, that share is 1% on
+        friction: γ; each step loses the share εγ of the momentum. Left out, that share is 0.5% on
             full batches and 5% on minibatches.
         temperature: T, of the whole posterior.
         steps_per_sample: Gradient steps between draws.
@@ -234,7 +234,7 @@ class SGHMCKernel(MCMCKernel):
                     most = (1.1 if rose[chain] else 2) * old
                     self._step_sizes[chain] = min(math.sqrt(old * found), 1.2 * found, most)
                 else:
-                    self._step_sizes[chain] = min(old, 1.4 * found)
+                    self._step_sizes[chain] = min(old, (1.4 if self._minibatches else 1.15) * found)
         self._set_coefficients()
         following = max(self.steps + 10, int(1.35 * self.steps))
         self._next_tuning = min(following, self._warmup) if self.steps < self._warmup else following

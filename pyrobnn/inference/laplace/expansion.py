@@ -33,6 +33,10 @@ class Tuned(NamedTuple):
     noise_factor: float = 1.0
     curvature_factor: float = 1.0
 
+    def under_logit_scale(self, scale: float) -> "Tuned":
+        """Return the values that keep the logits' covariance when they are multiplied by `scale`."""
+        return Tuned(self.precision * scale**2, self.noise_factor, self.curvature_factor * scale**2)
+
 
 @dataclass(frozen=True)
 class Expansion:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pyrobnn.data.rows import Rows
 from pyrobnn.inference.optimize import polish
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.targets import DirectTarget
@@ -30,27 +31,31 @@ class ModeSearch:
         )
         self.rounds, self.steps = _SMALL_ROUNDS if self._polish else 1, 0
 
-    def first(self) -> tuple[BNN, Values]:
+    def first(self, rows: Rows) -> tuple[BNN, Values]:
         """Train from the start; return the model at the mode and the likelihood's sites."""
         problem = self._problem
-        return self._descend(problem.model.with_weights(problem.start(0)), None, self.training)
+        return self._descend(
+            problem.model.with_weights(problem.start(0)), None, self.training, rows
+        )
 
-    def again(self, model: BNN, values: Values) -> BNN:
+    def again(self, model: BNN, values: Values, rows: Rows) -> BNN:
         """Train on from the model's weights, with the likelihood's sites held."""
         assert self.training.epochs and self.training.lr
         shorter = replace(
             self.training, epochs=math.ceil(self.training.epochs / 4), lr=self.training.lr / 3
         )
-        return self._descend(model.with_weights({}), values, shorter)[0]
+        return self._descend(model.with_weights({}), values, shorter, rows)[0]
 
-    def _descend(self, model: BNN, held: Values | None, training: "MAP") -> tuple[BNN, Values]:
+    def _descend(
+        self, model: BNN, held: Values | None, training: "MAP", rows: Rows
+    ) -> tuple[BNN, Values]:
         problem = self._problem
         target = DirectTarget(
             model,
-            problem.rows,
+            rows,
             problem.probe.output,
             held=held,
-            num_data=len(problem.rows) / self._temperature,
+            num_data=len(rows) / self._temperature,
         )
         position = target.initial(model.network.weights, problem.pass_size())
         self.steps += training.descend(problem, target, position)

@@ -14,6 +14,7 @@ from pyrobnn.posterior.gaussian import Predictive, prior_precision
 
 _VALID_ROWS, _TRAINING_ROWS = 2000, 600
 _NOISE_GRID, _RATIO_GRID = [-2.0, -1, 0, 1, 2, 3], [-6.0, -3, 0, 3, 6, 9, 12]
+_LOGIT_GRID = [-1.5, -0.75, 0, 0.75, 1.5]
 _PLAIN = Predictive()
 
 
@@ -90,19 +91,37 @@ class Tuning:
         if self.model.likelihood.task != "classification" or not self.free.any():
             return tuned
         some = ScoredRows(self.posterior(tuned), rows, _TRAINING_ROWS, batch_size)
-        for _ in range(6):
+        for _ in range(10):
             posterior, old = self.posterior(tuned), tuned.curvature_factor
             left_to_prior = tuned.precision @ posterior.covariance.block_traces()
             determined = float(self.expansion.sizes.sum() - left_to_prior)  # s · tr(GΣ) / T
             real = len(rows) * some.spread_cost(posterior) / self._temperature
             factor = max(1.0, 2 * old * real / max(determined, 1e-3))
-            if abs(math.log(factor / old)) < 0.1:
+            if abs(math.log(factor / old)) < 0.05:
                 break
             tuned = self.expansion.maximize_evidence(
                 tuned, self._groups, self._temperature / factor
             )
             tuned = tuned._replace(curvature_factor=factor)
         return tuned
+
+    def logit_scale(self, tuned: Tuned, rows: Rows, batch_size: int) -> float:
+        """Return the factor on a classifier's mean logits that suits held-out rows.
+
+        With few rows for the weights, the mode is much shorter than the posterior mean, so the
+        logits are too small. The spread of the logits is kept (see `Tuned.under_logit_scale`). A
+        N(0, 0.5²) prior on the log factor keeps a few easy rows from sending it to infinity.
+        """
+        some = ScoredRows(self.posterior(tuned), rows, _VALID_ROWS, batch_size)
+
+        def loss(log_scale: float) -> float:
+            scale = math.exp(log_scale)
+            posterior = self.posterior(
+                tuned.under_logit_scale(scale), Predictive(logit_scale=scale)
+            )
+            return some.nll(posterior) * min(len(rows), _VALID_ROWS) + 2 * log_scale**2
+
+        return math.exp(_minimize(loss, _LOGIT_GRID))
 
     def on_valid(self, start: Tuned, predictive: Predictive, rows: Rows, batch_size: int) -> Tuned:
         """Minimise the NLL of up to 2000 held-out rows.
@@ -117,7 +136,8 @@ class Tuning:
             # At a fixed ratio of prior to noise, the two directions hardly interact.
             precision = start.precision * math.exp(ratio - 2 * noise)
             noise_factor = start.noise_factor * math.exp(noise)
-            return Tuned(precision.where(self.free, start.precision), noise_factor)
+            precision = precision.where(self.free, start.precision)
+            return Tuned(precision, noise_factor, start.curvature_factor)
 
         def search(name: str, grid: list[float]) -> None:
             def loss(at: float) -> float:

@@ -7,8 +7,10 @@ from typing import Any
 
 from pyrobnn import seeds
 from pyrobnn.curvature.compute import DEFAULT_RANK
+from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.inference.guides.laplace import AutoLaplace
+from pyrobnn.inference.holding_out import hold_out, may_overfit
 from pyrobnn.inference.laplace.expansion import Tuned
 from pyrobnn.inference.laplace.mode import ModeSearch
 from pyrobnn.inference.laplace.scoring import sampled_networks_underfit
@@ -23,7 +25,7 @@ from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.map import MAP, score
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
-from pyrobnn.models import BNN
+from pyrobnn.models import BNN, Isotropic
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.gaussian import Predictive, prior_precision
@@ -54,7 +56,8 @@ class Laplace(Method):
             "pairwise_probit", "bridge" or "normalized_bridge".
         temperature: Multiplies the covariance.
         likelihood_temperature: Divides the log-likelihood, and so G.
-        logit_scale: Multiplies the logits in predictions.
+        logit_scale: Multiplies the logits in predictions. Left out, like all prior scales, it is set
+            on `valid=` or on rows held out from our own training, and is otherwise 1.
         predictive: "linearized", or "sampled" to put weight draws through the network itself,
             which usually underfits.
         tune: "layer" for a prior precision per layer, or "shared" for one.
@@ -68,7 +71,7 @@ class Laplace(Method):
     link: str = "mc"
     temperature: float = 1.0
     likelihood_temperature: float = 1.0
-    logit_scale: float = 1.0
+    logit_scale: float | None = None
     predictive: str = "linearized"
     tune: str = "layer"
     rank: int | None = None
@@ -95,7 +98,9 @@ class Laplace(Method):
     def check(self, model: BNN) -> None:
         super().check(model)
         check_gaussian_priors(model)
-        if model.likelihood.task == "regression" and (self.link != "mc" or self.logit_scale != 1):
+        if model.likelihood.task == "regression" and (
+            self.link != "mc" or self.logit_scale not in (None, 1)
+        ):
             raise IncompatibleError("link and logit_scale are for classification; leave them out.")
 
     def run(self, problem: Problem) -> Posterior:
@@ -114,7 +119,7 @@ class Laplace(Method):
             linearized=self.predictive == "linearized",
             link=self.link,
             temperature=float(self.temperature),
-            logit_scale=float(self.logit_scale),
+            logit_scale=float(self.logit_scale or 1),
         )
 
     def _infer(self, problem: Problem) -> Posterior:
@@ -125,45 +130,65 @@ class Laplace(Method):
             mc_samples=choose_mc_samples(model, found, len(rows), self.mc_samples),
             rank=(self.rank or DEFAULT_RANK) if self.structure == "lowrank" else None,
         )
-        steps = 0
+        open_priors = all(model.plan[block] == Isotropic() for block in model.random_blocks())
+        scales_logits = (
+            self.logit_scale is None and open_priors and model.likelihood.task == "classification"
+        )
+        steps, logit_scale, notes = 0, 1.0, []
         if problem.pretrained:
-            tuning = method._expand(problem, model, self._first_values(problem))
+            tuning = method._expand(problem, model, self._first_values(problem), rows)
             tuned = tuning.by_evidence()
         else:
+            # Rows that an earlier stage has trained on cannot be held out any more.
+            fresh = problem.init is None and not model.point_names()
+            holds_out = scales_logits and fresh and problem.valid is None and may_overfit(problem)
+            some, held_out = hold_out(problem) if holds_out else (rows, None)
             search = ModeSearch(problem, self.training, self.likelihood_temperature)
-            tuning = method._expand(problem, *search.first())
-            tuned = Tuned(prior_precision(model))
-            for _ in range(search.rounds if tuning.is_open else 0):
+            tuning = method._expand(problem, *search.first(some), some)
+            tuned, rounds = Tuned(prior_precision(model)), search.rounds if tuning.is_open else 0
+            for left in reversed(range(rounds)):
                 tuned = tuning.by_evidence()
+                if held_out is not None and not left:
+                    corrected = tuning.correct_for_softmax(tuned, some, size)
+                    logit_scale, some = tuning.logit_scale(corrected, held_out, size), rows
+                    notes.append(
+                        f"logit_scale was set on {len(held_out):,} rows, held out until the last round."
+                    )
                 values = tuning.expansion.values_at(tuned)
-                moved = search.again(tuning.model_at(tuned), values)
-                tuning = method._expand(problem, moved.replace(plan=model.plan), values)
+                moved = search.again(tuning.model_at(tuned), values, some)
+                tuning = method._expand(problem, moved.replace(plan=model.plan), values, some)
                 tuned = Tuned(tuned.precision)
             method, steps = replace(method, training=search.training), search.steps
 
-        predictive = self.predictive_settings()
+        tuned = tuning.correct_for_softmax(tuned, rows, size)
+        if scales_logits and problem.valid is not None:
+            logit_scale = tuning.logit_scale(tuned, problem.valid, size)
+        tuned = tuned.under_logit_scale(logit_scale)
+        method = replace(method, logit_scale=self.logit_scale or logit_scale)
+        predictive = method.predictive_settings()
         if problem.valid is not None and tuning.is_open:
             tuned = tuning.on_valid(tuned, predictive, problem.valid, size)
-        else:
-            tuned = tuning.correct_for_softmax(tuned, rows, size)
         posterior = tuning.posterior(tuned, predictive)
-        posterior.log_evidence = tuning.expansion.log_evidence(tuned, self.likelihood_temperature)
+        unscaled = tuned.under_logit_scale(1 / logit_scale)
+        posterior.log_evidence = tuning.expansion.log_evidence(
+            unscaled, self.likelihood_temperature
+        )
         underfits = not predictive.linearized and sampled_networks_underfit(posterior, rows, size)
         posterior.record = method._record(
             learned=_learned(tuning, tuned),
             gradient_steps=steps,
-            notes=tuple(_notes(tuning, problem.valid is not None)),
+            notes=(*_notes(tuning, problem.valid is not None), *notes),
             warnings=(_UNDERFIT,) * underfits,
         )
         return posterior
 
-    def _expand(self, problem: Problem, model: BNN, values: Values) -> Tuning:
+    def _expand(self, problem: Problem, model: BNN, values: Values, rows: Rows) -> Tuning:
         guide = AutoLaplace(
             model, structure=self.structure, rank=self.rank, mc_samples=self.mc_samples
         )
         generator = seeds.generator(problem.seed, "curvature", device=model.network.device)
         with progress_bar(problem.label and f"{problem.label}, curvature", 1):
-            expansion = guide.expand(model, problem.rows, values, problem.probe, generator)
+            expansion = guide.expand(model, rows, values, problem.probe, generator)
         return Tuning(
             model, expansion, problem.target_shape, self.tune, self.likelihood_temperature
         )

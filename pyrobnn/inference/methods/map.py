@@ -9,6 +9,7 @@ from torch import Tensor
 from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import DivergenceError, IncompatibleError, SettingError
+from pyrobnn.inference.holding_out import MIN_ROWS, hold_out, may_overfit
 from pyrobnn.inference.logit_scale import tune_logit_scale
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.optimize import adam, default_epochs, default_lr, polish, training_mode
@@ -20,8 +21,6 @@ from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count, check_fields, check_positive
 
 _STEPS = 2500
-_HELD_OUT_SHARE, _HELD_OUT_MAX, _MIN_ROWS = 0.15, 2000, 40
-_ROWS_PER_WEIGHT = 10  # with more rows than this, a fit to the mode does not overfit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +102,7 @@ class MAP(Method):
     def _infer(self, problem: Problem) -> Posterior:
         model, weights = problem.model, problem.start(0)
         tunes = self.logit_scale == "tune"
-        if (
-            tunes
-            and problem.valid is None
-            and (problem.pretrained or len(problem.rows) < _MIN_ROWS)
-        ):
+        if tunes and problem.valid is None and (problem.pretrained or len(problem.rows) < MIN_ROWS):
             raise SettingError(
                 "logit_scale='tune' needs rows that the network was not trained on, and none can "
                 "be held out here. Pass them as valid=."
@@ -122,17 +117,17 @@ class MAP(Method):
         target = problem.target(points=True)
         method = self.resolve(problem, target.layout.size)
         position = target.initial(weights, problem.pass_size())
-        entries = len(problem.rows) * math.prod(problem.target_shape)
-        overfits = (
-            entries < _ROWS_PER_WEIGHT * target.layout.size and len(problem.rows) >= _MIN_ROWS
-        )
-        if problem.valid is None and not tunes and (self.epochs is not None or not overfits):
+        if (
+            problem.valid is None
+            and not tunes
+            and (self.epochs is not None or not may_overfit(problem))
+        ):
             steps = method.descend(problem, target, position)
             if self.epochs is None and problem.is_small:
                 steps += polish(target, position, 300)
             return method._posterior(problem, target.constrain(position), steps, [])
 
-        rows, valid = (problem.rows, problem.valid) if problem.valid else _hold_out(problem)
+        rows, valid = (problem.rows, problem.valid) if problem.valid else hold_out(problem)
         searching = replace(problem, rows=rows).target(points=True)
         watch = _Watch(searching, valid, problem.pass_size(), patient=self.epochs is not None)
         steps = method.descend(problem, searching, position, watch)
@@ -229,9 +224,3 @@ class _Watch:
         ):
             buffer.copy_(best)
         return self._target.constrain(self._position)
-
-
-def _hold_out(problem: Problem) -> tuple[Rows, Rows]:
-    order = torch.randperm(len(problem.rows), generator=seeds.generator(problem.seed, "held out"))
-    count = min(round(_HELD_OUT_SHARE * len(order)), _HELD_OUT_MAX)
-    return problem.rows.subset(order[count:]), problem.rows.subset(order[:count])

@@ -47,7 +47,7 @@ class SGHMC(Method):
         steps_per_sample: Gradient steps between draws: 50, or 100.
         batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
         step_size: The time step ε. Left out, it is found from the curvature, for each chain.
-        friction: γ; a step loses the share εγ of the momentum. Left out, that is 1% or 5%.
+        friction: γ; a step loses the share εγ of the momentum. Left out, 0.5% or 5%.
         temperature: Of the whole posterior; below 1 it is sharpened.
         schedule: "constant", or "cyclical": ε falls to nearly 0 before each draw.
         sgld: Drop the momentum, which gives SGLD with step ε².

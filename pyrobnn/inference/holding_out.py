@@ -1,0 +1,27 @@
+"""Training rows set aside for a while, where a fit needs unseen rows and was given none."""
+
+import math
+
+import torch
+
+from pyrobnn import seeds
+from pyrobnn.data.rows import Rows
+from pyrobnn.inference.problem import Problem
+
+MIN_ROWS = 40
+_SHARE, _MOST = 0.15, 2000
+_TARGETS_PER_WEIGHT = 10  # with more than this, a fit to the mode does not overfit
+
+
+def may_overfit(problem: Problem) -> bool:
+    """Tell whether the weights are many for the data, and the rows enough to spare some."""
+    targets = len(problem.rows) * math.prod(problem.target_shape)
+    size = problem.target(points=True).layout.size
+    return targets < _TARGETS_PER_WEIGHT * size and len(problem.rows) >= MIN_ROWS
+
+
+def hold_out(problem: Problem) -> tuple[Rows, Rows]:
+    """Return the rows to train on, and a random 15% (2000 at most) to hold out."""
+    order = torch.randperm(len(problem.rows), generator=seeds.generator(problem.seed, "held out"))
+    count = min(round(_SHARE * len(order)), _MOST)
+    return problem.rows.subset(order[count:]), problem.rows.subset(order[:count])
