@@ -66,7 +66,7 @@ def main():
         nearest = (draws[..., None, :] - MEANS).square().sum(-1).argmin(-1)
         counts = [len(chain.unique()) for chain in nearest.T]
         name = f"{'Expanded' if expanded else 'Plain'}, step {step_size}"
-        found = f"{min(counts)} to {max(counts)} modes a chain"
+        found = f"modes per chain: {' to '.join(map(str, sorted({min(counts), max(counts)})))}"
         print(f"variance {variance}, {name}: {found}, {accepted:.0%} accepted", flush=True)
         ax.scatter(*draws[::2].flatten(0, 1).T, s=1, color="#2f6fde", linewidths=0)
         ax.scatter(*MEANS.T, s=14, marker="+", color="#1d2433", linewidths=0.7)

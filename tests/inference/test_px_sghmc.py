@@ -97,6 +97,14 @@ def test_defaults_follow_a_falling_noise_scale():
     assert post.draws["noise_scale"].max() < 0.1 and not post.record.warnings
 
 
+def test_defaults_do_not_run_away_on_separable_classes():
+    model = pb.BNN(pb.MLP(3, 3, hidden=[8, 8]), pb.Expanded(), likelihood=pb.Categorical())
+    method = pb.PXSGHMC(num_samples=30, num_chains=2, warmup_steps=10, steps_per_sample=15)
+    post = pb.fit(model, classification(200), method)
+    assert post.sample_stats["kinetic_temperature"].mean() < 1.6
+    assert pb.diagnostics.evaluate(post, classification(400))["nll"] < 0.2
+
+
 @pytest.mark.parametrize("options", [{"sgld": True}, {"schedule": "cyclical", "batch_size": 2}])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_conv_nets_with_frn(device, options, tmp_path):

@@ -14,6 +14,7 @@ from pyrobnn.settings import check_positive
 _LEAST_SHARE = 0.1  # of the weights' friction
 _EXCESS = 0.02  # the tolerated error in the factors' temperature, as in `StepSizeFinder`
 _MAX_DECAY = 0.5
+_LEAST_CAUTION = 0.05  # heat alone never cuts the step to less than about this share
 
 
 class PXSGHMCKernel(SGHMCKernel):
@@ -58,6 +59,24 @@ class PXSGHMCKernel(SGHMCKernel):
         step_size = self._coefficients.step_size[:, 0]
         self.stats["expansion_friction"] = self._factor_decay[:, 0] / step_size
         self.stats["expansion_temperature"] = self._kinetic_temperature(self._factors)
+
+    def _outgrown(self) -> bool:
+        """Also cool any chain that runs far too hot under a found ε, and shorten its step.
+
+        The Hessian does not see ReLU's kinks or the cliffs beside a saturated softmax. They heat
+        the factors, whose growth makes the cliffs steeper, and low friction cannot stop that.
+        """
+        if self.step_size is None and self.temperature > 0 and self.steps > self._warmup / 8:
+            chance = 6 * math.sqrt(2 / self.position.shape[1]) + 20 / self.position.shape[1]
+            ratios = (self._kinetic_temperature() / max(self.temperature, 0.1)).tolist()
+            for chain, ratio in enumerate(ratios):
+                if 1.2 + chance < ratio < math.inf:
+                    self.momentum[chain] /= math.sqrt(ratio)
+                    if self._caution[chain] > _LEAST_CAUTION:
+                        self._caution[chain] *= 0.7
+                        self._step_sizes[chain] *= 0.7
+                        self._set_coefficients()
+        return super()._outgrown()
 
     def _tune(self) -> None:
         if not self.sgld and (self.expansion_friction is None or self.step_size is None):

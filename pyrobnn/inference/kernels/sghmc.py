@@ -137,7 +137,7 @@ class SGHMCKernel(MCMCKernel):
         length, cyclical = self.steps_per_sample, self.schedule == "cyclical"
         self._diverged = torch.zeros(len(self.position), dtype=torch.bool)
         for at in range(length):
-            if self.steps == self._next_tuning or (self.steps % 10 == 0 and self._noise_fell()):
+            if self.steps == self._next_tuning or (self.steps % 10 == 0 and self._outgrown()):
                 self._tune()
             gradient = self._gradients()
             if self._safe_potential is None:
@@ -192,7 +192,7 @@ class SGHMCKernel(MCMCKernel):
         squares = squares if at_rest else squares * (1 - self._coefficients.decay / 2)
         return squares[:, entries].mean(1)
 
-    def _noise_fell(self) -> bool:
+    def _outgrown(self) -> bool:
         """Tell whether a learned noise scale is well below any at which ε was found.
 
         The curvature goes as its inverse square. A step that is left too large need not blow up:

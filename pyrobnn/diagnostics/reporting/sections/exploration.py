@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import NullFormatter
 
 from pyrobnn.diagnostics import style
 from pyrobnn.diagnostics.comparison import Entry
@@ -75,7 +75,7 @@ def _scores(evidence: Evidence, entries: list[Entry]) -> Picture:
         curve = running_nll(by_draw.reshape(-1, by_draw.shape[-1]))
         ax.plot(np.arange(1, len(curve) + 1), curve, color=evidence.colors[entry.name])
     ax.set(xscale="log", xlabel="Draws averaged", ylabel="NLL")
-    ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     return picture(ax, "NLL against the number of draws")
 
 
