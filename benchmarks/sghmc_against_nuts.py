@@ -20,7 +20,7 @@ def main():
     y = (2 * x[:, 0]).sin() + 0.15 * torch.randn(40)
     model = pb.BNN(pb.MLP(1, 1, hidden=[8], activation="tanh"), likelihood=pb.Gaussian())
     grid = torch.linspace(-2.5, 2.5, 101)[:, None]
-    nuts = pb.NUTS(num_chains=4, num_samples=300, warmup_steps=150, max_tree_depth=8)
+    nuts = pb.NUTS(num_chains=4, num_samples=300, warmup_steps=150, max_tree_depth=7)
     sghmc = pb.SGHMC(num_chains=4, num_samples=500, steps_per_sample=200)
     posts = {
         "first": pb.fit(model, (x, y), nuts, seed=0, workers=workers),

@@ -117,7 +117,8 @@ class Grid:
         if not headless:
             weights = sum(block.size for block in self._model.random_blocks())
             numbers += found.output[0].numel() * min(found.activations, weights)
-        for x, y in rows.batches(max(1, min(_MAX_ROWS, _MAX_NUMBERS // numbers))):
+        room = 8 if found.output.is_cuda else 1  # a GPU pays for each run, not for its size
+        for x, y in rows.batches(max(1, room * min(_MAX_ROWS, _MAX_NUMBERS // numbers))):
             if headless:
                 assert found.head
                 # Every batch reads all the weights, so its activations should outweigh them.

@@ -14,6 +14,7 @@ from pyrobnn.data.named import data_folder
 from pyrobnn.data.splits import load_split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.files import replacing
+from pyrobnn.inference.parallel import pool
 from pyrobnn.network.functional import check_device
 from pyrobnn.settings import check_count
 from pyrobnn.study import console
@@ -103,7 +104,7 @@ def _title(run: Run) -> str:
 def _attempt_all(jobs: Sequence[Job], workers: int, failures: list[str]) -> list[Any]:
     """Do the jobs and return their values; one that fails gives None and joins `failures`."""
     values: list[Any] = [None] * len(jobs)
-    parallel = joblib.Parallel(max(1, min(workers, len(jobs))), return_as="generator_unordered")
+    parallel = pool(max(1, min(workers, len(jobs))), return_as="generator_unordered")
     outcomes = parallel(joblib.delayed(_attempt)(at, work) for at, (_, work) in enumerate(jobs))
     for count, (at, values[at], error) in enumerate(outcomes, 1):
         title = jobs[at][0]
