@@ -4,7 +4,6 @@ import argparse
 import copy
 import itertools
 import warnings
-from functools import partial
 
 import torch
 from timing import best_times, hardware, print_table
@@ -63,12 +62,12 @@ def peer(net, x, y, size, steps):
         state, _ = sampler.update(state, batch, inplace=True)
 
 
-def ours(net, x, y, size, steps, chains=1, prior=None, method=pb.SGHMC):
+def ours(net, x, y, size, steps, chains=1):
     """A whole `fit`: checks, set-up and stored draws are all on the clock."""
-    model = pb.BNN(net, prior or pb.Isotropic(), likelihood=pb.Categorical())
+    model = pb.BNN(net, likelihood=pb.Categorical())
     settings = {"batch_size": size, "step_size": 1e-4, "friction": 100.0, "num_chains": chains}
     length = min(steps, 100)
-    method = method(
+    method = pb.SGHMC(
         num_samples=steps // length, warmup_steps=0, steps_per_sample=length, **settings
     )
     pb.fit(model, (x, y), method, progress=False)
@@ -91,18 +90,22 @@ def compare(label, net, shape, size, steps, target, device, chains=1):
     return label, step, target, ratios["ours"], ratios.get("opaque", ""), ratios.get("peer", "")
 
 
-def expansion(device, steps):
-    """Two lengths of run, whose difference leaves out the checks and set-up of a `fit`."""
-    net, (x, y) = pb.ResNet20().to(device), data((3, 32, 32), device)
-    px = {"prior": pb.Expanded(), "method": partial(pb.PXSGHMC, expansion_friction=1.0)}
-    contenders = {
-        (name, count): partial(ours, net, x, y, 128, count, **options)
-        for count in (1, 1 + steps)
-        for name, options in {"plain": {}, "px": px}.items()
+def expansion(device):
+    """Single steps of the two kernels take turns, since one step lasts long enough to time."""
+    net, batch = pb.ResNet20().to(device), data((3, 32, 32), device)
+    settings = {"step_size": 1e-4, "friction": 100.0, "batch_size": 128, "steps_per_sample": 1}
+    plain, expanded = (
+        pb.BNN(net, prior, likelihood=pb.Categorical()) for prior in (pb.Isotropic(), pb.Expanded())
+    )
+    kernels = {
+        "plain": pb.inference.SGHMCKernel(plain, **settings),
+        "px": pb.inference.PXSGHMCKernel(expanded, expansion_friction=1.0, **settings),
     }
-    times = best_times(contenders, repeats=2)
-    plain, px = (times[name, 1 + steps] - times[name, 1] for name in ("plain", "px"))
-    return "ResNet20, 128", f"{plain / steps * 1e3:.0f} ms", 1.15, f"{px / plain:.2f}"
+    for kernel in kernels.values():
+        kernel.setup(0, *batch)
+    times = best_times({name: kernel.advance for name, kernel in kernels.items()}, repeats=15)
+    ratio = f"{times['px'] / times['plain']:.2f}"
+    return "ResNet20, 128", f"{times['plain'] * 1e3:.0f} ms", 1.15, ratio
 
 
 def main():
@@ -121,7 +124,7 @@ def main():
     header = ["Network, batch", "SGD step", "Target", "pyrobnn", "through autograd", "posteriors"]
     print_table(f"One SGHMC step in SGD steps ({hardware(device)})", header, rows)
     header = ["Network, batch", "SGHMC step", "Target", "pyrobnn"]
-    row = expansion(device, 5 if device == "cpu" else 99)
+    row = expansion(device)
     print_table(f"One PX-SGHMC step in SGHMC steps ({hardware(device)})", header, [row])
 
 

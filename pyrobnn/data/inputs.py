@@ -84,7 +84,8 @@ def concatenate(batches: Sequence[Any]) -> Inputs:
 
 def place(part: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Move a tensor to `device`; floats take `dtype`, and integers stay as they are."""
-    return part.to(device, dtype if part.is_floating_point() else part.dtype)
+    copy = part.is_inference()  # such a tensor could not enter autograd
+    return part.to(device, dtype if part.is_floating_point() else part.dtype, copy=copy)
 
 
 def check_finite(parts: Mapping[str, Tensor], first_row: int = 0) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from pyrobnn.data.inputs import check_finite, named_parts, take
+from pyrobnn.data.inputs import Inputs, check_finite, named_parts, num_rows, take
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, IncompatibleError
 from pyrobnn.models import BNN, Frozen
@@ -23,7 +23,9 @@ def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
         )
     _refuse_batch_statistics(model)
     model, found = model.bind(*next(rows.batches(2)))
-    return model, found, check_rows(model, rows)
+    total = check_rows(model, rows)
+    _refuse_dependent_rows(model, next(rows.batches(3))[0])
+    return model, found, total
 
 
 @torch.no_grad()
@@ -66,6 +68,20 @@ def scale_warnings(model: BNN, rows: Rows) -> list[str]:
     ]
 
 
+def output_warnings(model: BNN, found: Probe) -> list[str]:
+    """Warn if a classifier seems to return probabilities, which would be taken for logits."""
+    *_, last = model.network.module.modules()
+    ends_so = isinstance(last, nn.Softmax | nn.Sigmoid) and found.head is None
+    in_range = bool(((found.output >= 0) & (found.output <= 1)).all())
+    sums_to_one = found.output.ndim > 1 and bool((found.output.sum(1) - 1).abs().max() < 1e-5)
+    if model.likelihood.task == "classification" and in_range and (ends_so or sums_to_one):
+        return [
+            "The network seems to return probabilities. Drop its last softmax or sigmoid: the "
+            "likelihood takes logits."
+        ]
+    return []
+
+
 def batch_norm_warnings(model: BNN) -> list[str]:
     """Warn about batch statistics that were never trained."""
     norms = {
@@ -85,6 +101,23 @@ def batch_norm_warnings(model: BNN) -> list[str]:
         f"The BatchNorm layer {untrained[0]!r} has untrained statistics, so it does not normalise. "
         f"Train first and pass pretrained=True or init=fit(model, data, MAP()), or use GroupNorm."
     ]
+
+
+@torch.no_grad()
+def _refuse_dependent_rows(model: BNN, x: Inputs) -> None:
+    """Raise if a row's output is random, or depends on the row before it."""
+    if num_rows(x) < 2:
+        return
+    among, alone = model.network({}, x)[1:], model.network({}, take(x, slice(1, None)))
+    tolerance = (0.02 if among.is_cuda else 1e-3) * among.nan_to_num(
+        posinf=0, neginf=0
+    ).abs().max() + 1e-6
+    if among.shape == alone.shape and ((among - alone).abs() > tolerance).any():
+        raise IncompatibleError(
+            "A row's output changes with the rows beside it, or from call to call, even in eval "
+            "mode. Give recurrent and attention layers batch_first=True, and use nn.Dropout rather "
+            "than a dropout that is always on."
+        )
 
 
 def _refuse_batch_statistics(model: BNN) -> None:

@@ -16,8 +16,8 @@ from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.inference import checks
 from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
-from pyrobnn.inference.problem import Problem
-from pyrobnn.models import BNN
+from pyrobnn.inference.problem import Problem, with_state_of
+from pyrobnn.models import BNN, Gaussian
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.settings import check_count
@@ -71,7 +71,7 @@ def fit(
         model.likelihood.task == "regression"
     ):
         raise IncompatibleError(f"The preprocessing was not learned for {model.likelihood.task}.")
-    model = model.on_device(device)
+    model = _in_standard_units(model.on_device(device), preprocessing)
 
     with (
         seeds.seeded(seed, "fit"),
@@ -85,7 +85,7 @@ def fit(
         if valid_rows is not None:
             checks.check_valid(model, valid_rows)
         if init is not None:
-            model = _with_buffers(model, init)
+            model = with_state_of(model, init, 0)
         problem = Problem(
             model=model,
             rows=rows,
@@ -109,6 +109,7 @@ def fit(
         if valid is not None and not method.uses_valid:
             notes.append(f"{type(method).__name__} tunes nothing on valid=.")
         early = [] if pretrained else checks.scale_warnings(model, rows)
+        early += checks.output_warnings(model, found)
         for message in early:
             warn(message)
         posterior = method.run(replace(problem, label=type(method).__name__ if progress else None))
@@ -151,6 +152,8 @@ def _check_arguments(
         raise SettingError(
             f"fit needs a BNN, not a {type(model).__name__}: BNN(net, likelihood=Gaussian())."
         )
+    if model.likelihood.task == "regression" and not isinstance(model.likelihood, Gaussian):
+        raise IncompatibleError("Predictions of a regression are normal, so fit needs Gaussian().")
     if method is not None and not isinstance(method, Method):
         raise SettingError(
             f"method must be like Laplace() or SGHMC(), with the call; got {method!r}."
@@ -164,13 +167,13 @@ def _check_arguments(
     check_count("workers", workers)
 
 
-def _with_buffers(model: BNN, init: Posterior) -> BNN:
-    """Take over what `init` has besides random weights: buffers and `Point()` weights."""
-    state, own = init.start(0), dict(model.network.module.named_buffers())
-    own |= {name: model.network.weights[name] for name in model.point_names()}
-    return model.with_weights(
-        {n: state[n] for n in own if n in state and state[n].shape == own[n].shape}
-    )
+def _in_standard_units(model: BNN, preprocessing: Preprocessing | None) -> BNN:
+    """Convert a noise scale that was given in the target's units to those that the network sees."""
+    likelihood = model.likelihood
+    if preprocessing is None or not isinstance(likelihood, Gaussian) or likelihood.scale is None:
+        return model
+    scale = torch.tensor(likelihood.scale, dtype=torch.float64) / preprocessing.target_scale
+    return model.replace(likelihood=replace(likelihood, scale=scale.tolist()))
 
 
 def _target_shape(model: BNN, output: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.problem import Problem
 
-MIN_ROWS = 40
+MIN_ROWS = 16
 _SHARE, _MOST = 0.15, 2000
 _TARGETS_PER_WEIGHT = 10  # with more than this, a fit to the mode does not overfit
 
@@ -21,7 +21,7 @@ def may_overfit(problem: Problem) -> bool:
 
 
 def hold_out(problem: Problem) -> tuple[Rows, Rows]:
-    """Return the rows to train on, and a random 15% (2000 at most) to hold out."""
+    """Return the rows to train on, and a random 15% (4 to 2000) to hold out."""
     order = torch.randperm(len(problem.rows), generator=seeds.generator(problem.seed, "held out"))
-    count = min(round(_SHARE * len(order)), _MOST)
+    count = min(max(round(_SHARE * len(order)), 4), _MOST)
     return problem.rows.subset(order[count:]), problem.rows.subset(order[:count])

@@ -129,3 +129,18 @@ class Problem:
         fixed = (Frozen, Point) if self.points_trained else Frozen
         free = (block for block, prior in self.model.plan.items() if not isinstance(prior, fixed))
         return [name for block in free for name in block.shapes]
+
+
+def with_state_of(model: BNN, init: Posterior, index: int) -> BNN:
+    """Take over what start `index` of `init` has besides random weights.
+
+    That is its `Point()` weights, and its buffers outside `Frozen()` layers.
+    """
+    frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}
+    buffers = model.network.module.named_buffers()
+    own = {name: buffer for name, buffer in buffers if name.rpartition(".")[0] not in frozen}
+    own |= {name: model.network.weights[name] for name in model.point_names()}
+    state = init.start(index)
+    return model.with_weights(
+        {n: state[n] for n in own if n in state and state[n].shape == own[n].shape}
+    )

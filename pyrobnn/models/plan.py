@@ -52,7 +52,7 @@ def make_plan(
             name
             for block in blocks
             for name in block.shapes
-            if any(alias.rpartition(".")[0] == last_layer for alias in _aliases(block, name))
+            if any(_within(alias, last_layer) for alias in _aliases(block, name))
         ]
         priors = {**dict.fromkeys(own, priors.prior), "*": Point()}
         chosen, _ = _choose(blocks, priors, fixed)
@@ -111,6 +111,10 @@ def _choose(
             chosen[name] = by_pattern[winner]
             used.add(winner)
     return chosen, used  # type: ignore[return-value]
+
+
+def _within(parameter: str, module: str) -> bool:
+    return parameter.startswith(f"{module}.") if module else "." not in parameter
 
 
 def _aliases(block: Block, name: str) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pyrobnn.data.inputs import Inputs, num_rows, take
+from pyrobnn.data.inputs import Inputs, map_inputs, num_rows, take
 from pyrobnn.errors import IncompatibleError, SettingError
 
 
@@ -29,6 +29,10 @@ class Network:
     def __init__(self, net: nn.Module) -> None:
         if not isinstance(net, nn.Module):
             raise IncompatibleError(f"The network must be a torch.nn.Module, not {net!r}.")
+        if any(isinstance(module, torch.jit.ScriptModule) for module in net.modules()):
+            raise IncompatibleError(
+                "A scripted or traced module hides its weights; pass the original."
+            )
         if any(isinstance(p, nn.UninitializedParameter) for p in net.parameters()):
             raise IncompatibleError("The network has lazy layers; call it once to size them.")
         self.module = _copy(net).eval().requires_grad_(False)
@@ -123,6 +127,7 @@ class Network:
         }
 
     def _forward(self, x: Inputs) -> Any:
+        x = map_inputs(torch.clone, x)  # a first layer may work in place, on the caller's data
         if isinstance(x, Tensor):
             return self.module(x)
         return self.module(*x) if isinstance(x, tuple) else self.module(**x)

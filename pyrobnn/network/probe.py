@@ -10,6 +10,7 @@ from pyrobnn.data.inputs import Inputs, named_parts, num_rows
 from pyrobnn.errors import DataError, PyroBNNError
 from pyrobnn.network.functional import Network
 
+_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 _ACTIVATION_BUDGET = 2**22  # numbers per forward pass; larger batches only fall out of the cache
 
 
@@ -21,7 +22,7 @@ class Probe:
         output: The output on the probed rows.
         activations: How many numbers the layers produce.
         multiplications: Roughly how many multiplications they do.
-        last_layer: The last module to run that owns a weight matrix.
+        last_layer: The last layer with a weight matrix to run.
         head: That module's name if it is a plain `Linear` that runs once and whose result is the
             network's output, so that the network is `head(features(x))`.
     """
@@ -74,17 +75,20 @@ def probe(network: Network, x: Inputs) -> Probe:
         )
 
     activations = sum(part.numel() for part in named_parts(x).values())
-    multiplications, layers = 0, []
+    multiplications, layers, holders = 0, [], []
     for name, module, result, version in calls:
         matrices = [p for p in module.parameters(recurse=False) if p.ndim >= 2]
         if matrices or not any(module.children()):
             activations += result.numel()
-        if matrices:
+        # A container's hook fires after its children's, whenever it used a matrix of its own.
+        if isinstance(module, _LAYERS) or (matrices and not any(module.children())):
             layers.append((name, module, result, version))
+        elif matrices:
+            holders.append((name, module, result, version))
         if not isinstance(module, nn.Embedding):
             multiplications += sum(result.numel() * p[0].numel() for p in matrices)
     last_layer = head = None
-    if layers:
+    if layers := layers or holders:
         last_layer, module, result, version = layers[-1]
         once = sum(other is module for _, other, _, _ in layers) == 1
         untouched = result is output and result._version == version

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pyrobnn.errors import FormatError
@@ -17,12 +18,23 @@ _OPTIONS = (
     *("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "ceil_mode"),
     *("negative_slope", "approximate", "nonlinearity", "eps", "num_groups", "num_heads"),
     *("batch_first", "norm_first", "padding_idx", "dim", "output_size"),
+    *("beta", "alpha", "threshold", "min_val", "max_val", "activation", "mode", "scale_factor"),
 )
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Return all parameters and buffers, non-persistent ones too, each under its first name."""
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def attributes_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return tensors held as plain attributes, such as fixed random features."""
+    return {
+        f"{prefix}.{key}".removeprefix("."): value
+        for prefix, layer in module.named_modules()
+        for key, value in vars(layer).items()
+        if isinstance(value, Tensor) and value.layout == torch.strided
+    }
 
 
 def describe(module: nn.Module) -> dict[str, Any]:
@@ -36,7 +48,10 @@ def describe(module: nn.Module) -> dict[str, Any]:
 
 
 def restore(
-    description: Mapping[str, Any], tensors: Mapping[str, Tensor], net: nn.Module | None
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    attributes: Mapping[str, Tensor],
+    net: nn.Module | None,
 ) -> Network:
     """Return a copy of `net`, or of the built-in network described, that holds `tensors`."""
     advice = "Pass the architecture that it was fitted with: load(path, net)."
@@ -64,17 +79,24 @@ def restore(
                 )
     for name, tensor in own.items():
         tensor.data = tensors[name].clone()
+    for name in attributes.keys() & attributes_of(network.module).keys():
+        owner, _, key = name.rpartition(".")
+        setattr(network.module.get_submodule(owner), key, attributes[name])
     return Network(network.module)
 
 
 def _layers(module: nn.Module) -> dict[str, dict[str, str]]:
     return {
         name: {"type": type(layer).__name__}
-        | {key: str(vars(layer)[key]) for key in _OPTIONS if key in vars(layer)}
+        | {key: _name(vars(layer)[key]) for key in _OPTIONS if key in vars(layer)}
         for name, layer in module.named_modules()
         if type(layer).__module__.startswith("torch.nn.modules")
         and not type(layer).__module__.endswith(("container", "dropout", "module"))
     }
+
+
+def _name(option: Any) -> str:
+    return getattr(option, "__name__", type(option).__name__) if callable(option) else str(option)
 
 
 def _differs(saved: Any, given: Any) -> bool:

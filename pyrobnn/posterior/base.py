@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from pyrobnn import seeds
 from pyrobnn.data.inputs import Inputs, check_finite, map_inputs, named_parts, num_rows, take
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
@@ -127,10 +128,11 @@ class Posterior(ABC):
     def sample_functions(self, x: Any, n: int, *, seed: int = 0) -> Tensor:
         """Evaluate `n` posterior functions at `x`: means or logits, of shape (n, rows, ...).
 
-        The same seed gives the same functions, so Thompson sampling can optimise over `x`.
+        The same `n` and seed give the same functions, so Thompson sampling can optimise over `x`.
         """
         outputs = self.predictive_draws(x, num_samples=n, seed=seed).outputs.flatten(0, 1)
-        return outputs[torch.arange(n) * len(outputs) // n]
+        order = torch.randperm(len(outputs), generator=seeds.generator(seed, "functions"))
+        return outputs[order[torch.arange(n) % len(outputs)]]
 
     def sample(self, n: int, *, seed: int = 0) -> Values:
         """Draw `n` values of every latent site, stacked along a first axis."""

@@ -55,9 +55,10 @@ class DrawsPosterior(Posterior):
         return self._average(*self._outputs(x, found, min(num_samples or total, total), seed))
 
     def _outputs(self, x: Inputs, found: Probe, count: int, seed: int) -> tuple[Tensor, Values]:
-        """Thin the chains evenly, keeping their order and their last draws."""
+        """Thin the chains evenly, keeping their order. The seed shifts the draws that are kept."""
         total = self._shape[0] * self._shape[1]
-        chunks = self._take(torch.arange(1, count + 1) * total // count - 1)
+        shift = seed % max(1, total // count)
+        chunks = self._take(torch.arange(1, count + 1) * total // count - 1 - shift)
         outputs, values = self._run(chunks, x, found)
         return outputs if self.logit_scale == 1 else outputs * self.logit_scale, values
 

@@ -60,9 +60,10 @@ class MixturePosterior(Posterior):
 
     def _shares(self, count: int, seed: int) -> Iterator[tuple[Posterior, int, int]]:
         """Yield the members that get any of `count` draws, with their share and their seed."""
-        for index, member in enumerate(self.members[:count]):
-            share = len(range(index, count, len(self.members)))
-            yield member, share, seeds.derive(seed, "member", index)
+        size = len(self.members)
+        for turn in range(min(count, size)):
+            index, share = (seed + turn) % size, len(range(turn, count, size))
+            yield self.members[index], share, seeds.derive(seed, "member", index)
 
 
 def _interleave(parts: list[Tensor]) -> Tensor:

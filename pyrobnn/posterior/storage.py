@@ -21,7 +21,7 @@ from pyrobnn.models import BNN, Frozen, LastLayer, Likelihood, Prior
 from pyrobnn.models.likelihoods import LIKELIHOODS
 from pyrobnn.models.plan import Priors
 from pyrobnn.models.priors import PRIORS
-from pyrobnn.network import find_blocks
+from pyrobnn.network import Network, find_blocks
 from pyrobnn.posterior import architecture
 from pyrobnn.posterior.base import Posterior, Values
 from pyrobnn.posterior.draws import DrawsPosterior
@@ -141,6 +141,7 @@ def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
         "has_chains": posterior.has_chains,
     }
     tensors = _nest("network", architecture.tensors_of(model.network.module))
+    tensors |= _nest("attributes", architecture.attributes_of(model.network.module))
     return header, tensors | _nest("state", own) | _nest("sample_stats", posterior.sample_stats)
 
 
@@ -160,7 +161,10 @@ def _unpack(
             ]
         )
     else:
-        model = _model(header, _within("network", tensors, device), net, classes)
+        own, attributes = (_within(folder, tensors, device) for folder in ("network", "attributes"))
+        model = _model(
+            header, architecture.restore(header["network"], own, attributes, net), classes
+        )
         posterior = _form(header, model, _within("state", tensors))
         posterior.has_chains = header["has_chains"]
         posterior.sample_stats = _within("sample_stats", tensors)
@@ -171,10 +175,7 @@ def _unpack(
     return posterior
 
 
-def _model(
-    header: dict[str, Any], tensors: Values, net: nn.Module | None, classes: Mapping[str, Any]
-) -> BNN:
-    network = architecture.restore(header["network"], tensors, net)
+def _model(header: dict[str, Any], network: Network, classes: Mapping[str, Any]) -> BNN:
     likelihood = build(header["likelihood"], classes, "the saved likelihood")
     blocks = {}
     for block in find_blocks(network.module):

@@ -61,6 +61,7 @@ def test_the_verdict_opens_the_page_and_every_section_follows(written):
         "Calibration",
         "Predictive check",
         "Convergence",
+        "Exploration",
         "LOO and Pareto k",
         "Shift",
         "Out of distribution",

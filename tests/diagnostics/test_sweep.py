@@ -42,7 +42,9 @@ def assert_cells_equal_fits(net, subset, likelihood, train, tests, axes, toleran
         post = pb.fit(model, train, pb.Laplace(**setting), pretrained=True, seed=3)
         for shift, test in tests.items():
             cell = {key: float(value) for key, value in cells.sel(shift=shift).items()}
-            assert cell == pytest.approx(evaluate(post, test, seed=3), rel=tolerance)
+            scores = evaluate(post, test, seed=3)
+            scores.pop("ambiguity", None)
+            assert cell == pytest.approx(scores, rel=tolerance)
 
 
 @pytest.mark.parametrize("subset", [pb.LastLayer, lambda prior: prior], ids=["last", "all"])

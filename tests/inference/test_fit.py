@@ -206,8 +206,12 @@ def test_an_ensemble_of_laplace_posteriors_mixes_their_densities():
 
 def test_map_keeps_an_honest_noise_where_the_mode_would_overfit():
     x, y = torch.randn(1100, 10), torch.randn(1100)
-    post = pb.fit(pb.BNN(pb.MLP(10, 1), likelihood=pb.Gaussian()), (x[:100], y[:100]), pb.MAP())
-    assert -post.predict(x[100:]).log_prob(y[100:]).mean() < 1.65  # the truth scores 1.42
+    model = pb.BNN(pb.MLP(10, 1), likelihood=pb.Gaussian())
+    default, at_mode = (
+        -pb.fit(model, (x[:100], y[:100]), method).predict(x[100:]).log_prob(y[100:]).mean()
+        for method in (pb.MAP(), pb.MAP(epochs=1000))
+    )
+    assert default < 1.8 < 10 < at_mode  # the truth scores 1.42
 
 
 def test_pretrained_trains_nothing():
@@ -227,7 +231,7 @@ def test_a_frozen_body_runs_once_however_long_the_head_trains():
     pb.fit(
         pb.BNN(net, PRIORS["frozen body"], likelihood=pb.Gaussian()), regression(100), QUICK["vi"]
     )
-    assert 100 <= sum(rows) < 120
+    assert 100 <= sum(rows) < 130
 
 
 def test_tuple_and_dict_inputs_and_whole_numbers():

@@ -277,7 +277,7 @@ def test_kronecker_names_its_diagonal_blocks_and_leaves_the_buffers_alone():
     net, x, y = nn.Sequential(*layers), torch.randn(20, 1, 6, 6), torch.randint(3, (20,))
     method = pb.Laplace(structure="kron", training=pb.MAP(epochs=5))
     post = pb.fit(pb.BNN(net, likelihood=pb.Categorical()), (x, y), method)
-    assert "got a diagonal: 1, 1.bias." in post.record.notes[-1]
+    assert "got a diagonal: 1, 1.bias." in " ".join(post.record.notes)
     assert not net[1].running_mean.any()
     assert net.training
     assert post.weights(1)[0]["1.running_mean"].any()
@@ -352,3 +352,34 @@ def test_on_a_hand_written_network_the_guide_uses_the_gauss_newton_matrix():
         lambda w: w[0] * (w[1] * X[:, 0]).tanh(), gaussian.mean
     )
     assert torch.allclose(gaussian.precision_matrix, rows.T @ rows / 0.25 + torch.eye(2))
+
+
+def test_the_curvature_is_not_scaled_where_the_expansion_is_exact():
+    x = torch.randn(600, 2)
+    y = torch.bernoulli((0.5 * x[:, 0]).sigmoid())
+    post = pb.fit(pb.BNN(nn.Linear(2, 1), likelihood=pb.Bernoulli()), (x, y), pb.Laplace())
+    assert post.record.learned.get("curvature_factor", 1) == pytest.approx(1, abs=0.05)
+    assert post.record.settings["logit_scale"] == 1
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_new_head_on_few_wide_rows_is_calibrated(pretrained):
+    y = torch.arange(2600) % 10
+    x = (0.2 * torch.randn(10, 256)[y] + torch.randn(2600, 256)).relu()
+    net, train, test = nn.Linear(256, 10), (x[:500], y[:500]), (x[500:2500], y[500:2500])
+    model = pb.BNN(net, likelihood=pb.Categorical())
+    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    for _ in range(200):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(train[0]), train[1]).backward()
+        optimizer.step()
+    model = pb.BNN(net, likelihood=pb.Categorical()) if pretrained else model
+    # A head that has seen all training rows leaves none to hold out, so it needs valid=.
+    valid = (x[2500:], y[2500:]) if pretrained else None
+    post = pb.fit(model, train, pb.Laplace(), pretrained=pretrained, valid=valid)
+    prediction = post.predict(test[0])
+    confidence, chosen = prediction.probs.max(1)
+    assert -prediction.log_prob(test[1]).mean() <= nn.functional.cross_entropy(
+        net(test[0]), test[1]
+    )
+    assert abs(confidence.mean() - (chosen == test[1]).float().mean()) < 0.1

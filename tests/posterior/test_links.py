@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from pyrobnn.posterior.links import LINKS, link_log_probs, monte_carlo
+from pyrobnn.posterior.links import LINKS, link_log_probs, monte_carlo, spread_cost
 
 
 def gaussians(rows, classes, variance):
@@ -56,3 +56,11 @@ def test_a_row_does_not_depend_on_the_rows_beside_it(link):
         [link_log_probs(link, m[None], c[None]) for m, c in zip(mean, covariance, strict=True)]
     )
     assert torch.allclose(together, alone)
+
+
+def test_the_cost_of_a_small_spread_is_the_quadratic_one():
+    mean, root = gaussians(5, 4, 1e-4)
+    probs, covariance = mean.softmax(1), root @ root.mT
+    hessian = probs.diag_embed() - probs[:, :, None] * probs[:, None]
+    expected = (hessian * covariance).sum((1, 2)) / 2
+    assert torch.allclose(spread_cost(mean, covariance), expected, rtol=0.05)

@@ -131,7 +131,7 @@ class AutoLaplace(AutoContinuous):
             structure=choose_structure(model, found, len(rows), structure, rank),
             rank=rank,
             mc_samples=choose_mc_samples(model, found, len(rows), mc_samples),
-            batch_size=max(found.batch_size, 1024) if rows.in_memory else rows.batch_size or 256,
+            batch_size=found.batch_size if rows.in_memory else rows.batch_size or 256,
             generator=generator,
         )
 

@@ -18,9 +18,9 @@ from pyrobnn.settings import check_choice, check_count, check_positive
 
 SCHEDULES = ("constant", "cyclical")
 
-# εγ when the friction is left out. Minibatch noise needs more friction to carry its heat away,
-# and so does the first part of the warm-up, while the chain falls towards the posterior.
-_FULL_BATCH_DECAY, _MINIBATCH_DECAY, _FIRST_DECAY = 0.005, 0.05, 0.1
+# εγ when the friction is left out. Minibatch noise and the jumps of a cyclical step heat a chain,
+# and so does its fall towards the posterior early in the warm-up; each needs more friction.
+_FULL_BATCH_DECAY, _HEATED_DECAY, _FIRST_DECAY = 0.005, 0.05, 0.1
 _MAX_RESTARTS = 20
 
 
@@ -36,7 +36,7 @@ class SGHMCKernel(MCMCKernel):
             with rate ε². Left out, it follows the curvature through the warm-up, and afterwards
             only shrinks, if the chain reaches a stiffer region.
         friction: γ; each step loses the share εγ of the momentum. Left out, that share is 0.5% on
-            full batches and 5% on minibatches.
+            full batches and 5% on minibatches or in cycles.
         temperature: T, of the whole posterior.
         steps_per_sample: Gradient steps between draws.
         batch_size: Rows per step, for a `BNN`. A hand-written model subsamples in its own plate.
@@ -178,7 +178,8 @@ class SGHMCKernel(MCMCKernel):
             return 1.0
         if self.friction is not None:
             return step_size * self.friction
-        settled = _MINIBATCH_DECAY if self._minibatches else _FULL_BATCH_DECAY
+        heated = self._minibatches or self.schedule == "cyclical"
+        settled = _HEATED_DECAY if heated else _FULL_BATCH_DECAY
         return _FIRST_DECAY if self.steps < self._warmup / 8 else settled
 
     def _decays(self, step_size: Tensor, decay: Tensor) -> Tensor:

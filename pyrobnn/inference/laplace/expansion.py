@@ -34,7 +34,7 @@ class Tuned(NamedTuple):
     curvature_factor: float = 1.0
 
     def under_logit_scale(self, scale: float) -> "Tuned":
-        """Return the values that keep the logits' covariance when they are multiplied by `scale`."""
+        """Return the values that keep the logits' covariance under this factor on them."""
         return Tuned(self.precision * scale**2, self.noise_factor, self.curvature_factor * scale**2)
 
 
@@ -66,7 +66,7 @@ class Expansion:
 
     def log_evidence(self, tuned: Tuned, likelihood_temperature: float = 1.0) -> float:
         """Return log p(y | w) / T + log p(w) + (P / 2) log 2π - ½ log det(G / T + δ)."""
-        return self._evidence(tuned, likelihood_temperature, slopes=False)[0]
+        return self._evidence(tuned, float(likelihood_temperature), slopes=False)[0]
 
     def maximize_evidence(
         self, start: Tuned, groups: Tensor, likelihood_temperature: float

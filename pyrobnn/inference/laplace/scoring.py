@@ -17,7 +17,7 @@ _PROJECTION_BUDGET = 2**27
 
 def sampled_networks_underfit(posterior: GaussianPosterior, rows: Rows, batch_size: int) -> bool:
     """Tell whether drawn networks lose over half a nat a row on the linearised prediction."""
-    batches, sampled = _some(rows, 200, batch_size), posterior.predictive
+    batches, sampled = some_batches(rows, 200, batch_size), posterior.predictive
     losses = []
     for predictive in (sampled, replace(sampled, linearized=True)):
         posterior.predictive = predictive
@@ -34,7 +34,7 @@ class ScoredRows:
     """
 
     def __init__(self, first: GaussianPosterior, rows: Rows, limit: int, batch_size: int) -> None:
-        self._batches, self._count = _some(rows, limit, batch_size), min(limit, len(rows))
+        self._batches, self._count = some_batches(rows, limit, batch_size), min(limit, len(rows))
         self._linearization = first.linearization
         found = probe(first.model.network, take(self._batches[0][0], slice(2)))
         outputs, width = (
@@ -81,7 +81,8 @@ class ScoredRows:
         return posterior.covariance.output_moments(self._linearization, x, dtype=torch.float64)
 
 
-def _some(rows: Rows, limit: int, batch_size: int) -> list[Batch]:
+def some_batches(rows: Rows, limit: int, batch_size: int) -> list[Batch]:
+    """Return the batches of a fixed random sample of at most `limit` rows."""
     if len(rows) > limit:
         rows = rows.subset(
             torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:limit]

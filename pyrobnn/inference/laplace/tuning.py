@@ -7,9 +7,11 @@ import torch
 
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
-from pyrobnn.inference.laplace.scoring import ScoredRows
+from pyrobnn.inference.laplace.scoring import ScoredRows, some_batches
 from pyrobnn.models import BNN, Isotropic
+from pyrobnn.models.likelihoods.gaussian import NOISE
 from pyrobnn.posterior import GaussianPosterior
+from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.gaussian import Predictive, prior_precision
 
 _VALID_ROWS, _TRAINING_ROWS = 2000, 600
@@ -41,7 +43,7 @@ class Tuning:
         likelihood_temperature: float,
     ) -> None:
         self.model, self.expansion = model, expansion
-        self._target_shape, self._temperature = target_shape, likelihood_temperature
+        self._target_shape, self._temperature = target_shape, float(likelihood_temperature)
         left_out = [model.plan[block] == Isotropic() for block in model.random_blocks()]
         self.free = torch.tensor(left_out, device=model.network.device)
         groups = self.free.cumsum(0) - 1 if tune == "layer" else torch.zeros_like(self.free).long()
@@ -75,6 +77,23 @@ class Tuning:
             log_evidence=math.nan,
             predictive=predictive,
         )
+
+    def values_by_column(self, tuned: Tuned, rows: Rows, batch_size: int) -> Values:
+        """Return the likelihood's sites, with each of several noise scales tuned for itself.
+
+        The evidence tunes their common factor. Its optimum for column k has σ² = (mean squared
+        residual) / (1 - mean variance of the output / σ²), which is iterated here once.
+        """
+        values = self.expansion.values_at(tuned)
+        if NOISE not in values or len(values[NOISE]) == 1:
+            return values
+        posterior, squares, variances = self.posterior(tuned), [], []
+        for x, y in some_batches(rows, _TRAINING_ROWS, batch_size):
+            prediction = posterior.predict(x)
+            squares.append((prediction.mean - y).square().flatten(1))
+            variances.append(prediction.epistemic_std.square().flatten(1))
+        left = (1 - torch.cat(variances).mean(0) / values[NOISE] ** 2).clamp_min(0.02)
+        return {NOISE: (torch.cat(squares).mean(0) / left).sqrt().clamp_min(1e-6)}
 
     def correct_for_softmax(self, tuned: Tuned, rows: Rows, batch_size: int) -> Tuned:
         """Scale a classifier's curvature up to its average over the posterior, and retune.
@@ -110,7 +129,7 @@ class Tuning:
 
         With few rows for the weights, the mode is much shorter than the posterior mean, so the
         logits are too small. The spread of the logits is kept (see `Tuned.under_logit_scale`). A
-        N(0, 0.5²) prior on the log factor keeps a few easy rows from sending it to infinity.
+        N(0, 0.7²) prior on the log factor keeps a few easy rows from sending it to infinity.
         """
         some = ScoredRows(self.posterior(tuned), rows, _VALID_ROWS, batch_size)
 
@@ -119,7 +138,7 @@ class Tuning:
             posterior = self.posterior(
                 tuned.under_logit_scale(scale), Predictive(logit_scale=scale)
             )
-            return some.nll(posterior) * min(len(rows), _VALID_ROWS) + 2 * log_scale**2
+            return some.nll(posterior) * min(len(rows), _VALID_ROWS) + log_scale**2
 
         return math.exp(_minimize(loss, _LOGIT_GRID))
 

@@ -8,7 +8,7 @@ from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.map import MAP
 from pyrobnn.inference.parallel import run_jobs
-from pyrobnn.inference.problem import Problem
+from pyrobnn.inference.problem import Problem, with_state_of
 from pyrobnn.models import BNN
 from pyrobnn.posterior import MixturePosterior, Posterior
 from pyrobnn.settings import check_count, check_fields
@@ -57,6 +57,11 @@ class Ensemble(Method):
         warnings = [
             f"Member {at}: {text}" for at, record in enumerate(records) for text in record.warnings
         ]
+        if self.size > 1 and self.method.name == "map" and _alike(*members[:2]):
+            warnings.append(
+                "The members ended as one network, so their spread is no measure of doubt. A "
+                "convex problem, such as a last layer, has one mode: use Laplace() or SGHMC()."
+            )
         if problem.init is not None and self.size > 1:
             first, second = (problem.start(index) for index in (0, 1))
             if all(first[name].equal(second[name]) for name in first):
@@ -81,6 +86,14 @@ class Ensemble(Method):
             None if parallel or not problem.label else f"{problem.label} {index + 1}/{self.size}"
         )
         model = problem.model.with_weights(problem.start(index))
+        if problem.init is not None:
+            model = with_state_of(model, problem.init, index)
         member = replace(problem, model=model, seed=seed, workers=1, label=label, index=index)
         with seeds.seeded(seed):
             return self.method.run(member)
+
+
+def _alike(first: Posterior, second: Posterior) -> bool:
+    """Tell whether each parameter of two members differs by under 1%."""
+    one, other = first.model.network.weights, second.model.network.weights
+    return all((one[name] - other[name]).norm() <= 0.01 * one[name].norm() for name in one)

@@ -45,8 +45,8 @@ class Laplace(Method):
 
     G is the generalised Gauss-Newton matrix, summed over the rows, and δ the prior precision. Prior
     scales and noise that the model leaves out are tuned by the evidence, or on `valid=` if given.
-    Unless `pretrained=True`, the mode is refitted under the evidence's choice. For a classifier
-    without `valid=`, G is then scaled up to its average over the posterior, as
+    Unless `pretrained=True`, the mode is refitted under the evidence's choice. For a classifier,
+    G is then scaled up to its average over the posterior, as
     `record.learned["curvature_factor"]` shows. With every prior scale given, nothing is scaled.
 
     Attributes:
@@ -56,8 +56,8 @@ class Laplace(Method):
             "pairwise_probit", "bridge" or "normalized_bridge".
         temperature: Multiplies the covariance.
         likelihood_temperature: Divides the log-likelihood, and so G.
-        logit_scale: Multiplies the logits in predictions. Left out, like all prior scales, it is set
-            on `valid=` or on rows held out from our own training, and is otherwise 1.
+        logit_scale: Multiplies the logits in predictions. If it and all prior scales are left out,
+            it is set on `valid=` or on rows held out from our own training; otherwise it is 1.
         predictive: "linearized", or "sampled" to put weight draws through the network itself,
             which usually underfits.
         tune: "layer" for a prior precision per layer, or "shared" for one.
@@ -152,9 +152,9 @@ class Laplace(Method):
                     corrected = tuning.correct_for_softmax(tuned, some, size)
                     logit_scale, some = tuning.logit_scale(corrected, held_out, size), rows
                     notes.append(
-                        f"logit_scale was set on {len(held_out):,} rows, held out until the last round."
+                        f"logit_scale was set on {len(held_out):,} rows, held out at first."
                     )
-                values = tuning.expansion.values_at(tuned)
+                values = tuning.values_by_column(tuned, some, size)
                 moved = search.again(tuning.model_at(tuned), values, some)
                 tuning = method._expand(problem, moved.replace(plan=model.plan), values, some)
                 tuned = Tuned(tuned.precision)

@@ -15,12 +15,17 @@ from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.optimize import adam, default_epochs, default_lr, polish, training_mode
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.targets import DirectTarget
-from pyrobnn.models import BNN
+from pyrobnn.models import BNN, Frozen
+from pyrobnn.models.likelihoods.gaussian import NOISE
 from pyrobnn.posterior import DrawsPosterior, Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count, check_fields, check_positive
 
 _STEPS = 2500
+_COLLAPSE = (
+    "The noise was estimated on rows that the network had trained on, and it has enough weights to "
+    "fit their noise, so the intervals may be far too narrow. Pass valid=, or use SGHMC()."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +107,11 @@ class MAP(Method):
     def _infer(self, problem: Problem) -> Posterior:
         model, weights = problem.model, problem.start(0)
         tunes = self.logit_scale == "tune"
-        if tunes and problem.valid is None and (problem.pretrained or len(problem.rows) < MIN_ROWS):
+        if (
+            tunes
+            and problem.valid is None
+            and (problem.pretrained or problem.init is not None or len(problem.rows) < MIN_ROWS)
+        ):
             raise SettingError(
                 "logit_scale='tune' needs rows that the network was not trained on, and none can "
                 "be held out here. Pass them as valid=."
@@ -111,7 +120,9 @@ class MAP(Method):
             _, own = score(model, weights, problem.valid or problem.rows, problem.pass_size())
             note = "The network's weights were taken as they are."
             method = self._scaled(problem, weights, problem.valid)
-            return method._posterior(problem, model.initialize(weights) | own, 0, [note])
+            return method._posterior(
+                problem, model.initialize(weights) | own, 0, [note], problem.valid is not None
+            )
 
         problem = replace(problem, model=model.with_weights(weights))
         target = problem.target(points=True)
@@ -125,7 +136,7 @@ class MAP(Method):
             steps = method.descend(problem, target, position)
             if self.epochs is None and problem.is_small:
                 steps += polish(target, position, 300)
-            return method._posterior(problem, target.constrain(position), steps, [])
+            return method._posterior(problem, target.constrain(position), steps, [], False)
 
         rows, valid = (problem.rows, problem.valid) if problem.valid else hold_out(problem)
         searching = replace(problem, rows=rows).target(points=True)
@@ -146,7 +157,8 @@ class MAP(Method):
             steps += last.descend(problem, target, position)
             values = target.constrain(position)
             notes.append(f"Those were training rows; {last.epochs:,} more epochs used all rows.")
-        return method._posterior(problem, values | watch.own, steps, notes)
+        unseen = problem.valid is not None or problem.init is None
+        return method._posterior(problem, values | watch.own, steps, notes, unseen)
 
     def _scaled(self, problem: Problem, weights: Values, valid: Rows | None) -> "MAP":
         if self.logit_scale != "tune":
@@ -156,7 +168,7 @@ class MAP(Method):
         return replace(self, logit_scale=scale)
 
     def _posterior(
-        self, problem: Problem, values: Values, steps: int, notes: list[str]
+        self, problem: Problem, values: Values, steps: int, notes: list[str], noise_held_out: bool
     ) -> Posterior:
         model = (
             problem.model
@@ -170,8 +182,23 @@ class MAP(Method):
         scale = float(self.logit_scale)
         posterior = DrawsPosterior(model, problem.target_shape, draws, logit_scale=scale)
         learned = {name: values[name].tolist() for name in own}
-        posterior.record = self._record(learned=learned, gradient_steps=steps, notes=tuple(notes))
+        doubtful = bool(own) and not noise_held_out and _noise_may_have_collapsed(problem, values)
+        posterior.record = self._record(
+            learned=learned,
+            gradient_steps=steps,
+            notes=tuple(notes),
+            warnings=(_COLLAPSE,) * doubtful,
+        )
         return posterior
+
+
+def _noise_may_have_collapsed(problem: Problem, values: Values) -> bool:
+    targets = len(problem.rows) * math.prod(problem.target_shape)
+    weights = sum(
+        b.size for b, prior in problem.model.plan.items() if not isinstance(prior, Frozen)
+    )
+    spread = next(problem.rows.batches(1000))[1].double().std(correction=0)
+    return weights > targets / 2 and bool(values[NOISE].min() < spread / 5)
 
 
 @torch.no_grad()

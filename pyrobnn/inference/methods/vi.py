@@ -13,6 +13,7 @@ from pyro.infer import autoguide
 from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError, SettingError
 from pyrobnn.inference.elbo import MeanFieldELBO
+from pyrobnn.inference.guides.laplace import AutoLaplace
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.optimize import adam, default_epochs, default_lr
 from pyrobnn.inference.problem import Problem
@@ -55,6 +56,8 @@ class VI(Method):
         check_fields(self, check_positive, "lr", "kl_weight")
         if isinstance(self.guide, autoguide.AutoGuide):
             raise SettingError("VI(guide=...) takes a guide's class, not a guide: fit builds it.")
+        if self.guide in (AutoLaplace, autoguide.AutoLaplaceApproximation, autoguide.AutoDelta):
+            raise SettingError("That guide trains a single point; use Laplace() or MAP() instead.")
         if not callable(self.guide):
             check_choice("VI(guide=...)", self.guide, ["mean_field"])
 

@@ -34,6 +34,11 @@ class Categorical(Likelihood):
         shape, axis = tuple(output.shape), self.class_dim
         if axis is None:
             axis = 1
+            if y is None and output.ndim > 2:
+                raise DataError(
+                    f"Without labels, logits of shape {shape} leave the axis of classes open; say "
+                    f"Categorical(class_dim=1) or (class_dim=-1)."
+                )
             if y is not None and output.ndim > 2 and y.shape[1:] == shape[1:-1]:
                 if y.shape[1:] == shape[2:]:
                     raise DataError(
