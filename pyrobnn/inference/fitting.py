@@ -172,8 +172,9 @@ def _in_standard_units(model: BNN, preprocessing: Preprocessing | None) -> BNN:
     likelihood = model.likelihood
     if preprocessing is None or not isinstance(likelihood, Gaussian) or likelihood.scale is None:
         return model
-    scale = torch.tensor(likelihood.scale, dtype=torch.float64) / preprocessing.target_scale
-    return model.replace(likelihood=replace(likelihood, scale=scale.tolist()))
+    given = likelihood.scale if isinstance(likelihood.scale, tuple) else (likelihood.scale,)
+    scale = tuple(number / preprocessing.target_scale for number in given)
+    return model.replace(likelihood=replace(likelihood, scale=scale))
 
 
 def _target_shape(model: BNN, output: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:

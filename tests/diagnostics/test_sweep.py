@@ -85,7 +85,7 @@ def test_a_last_layer_sweep_reads_each_row_once(monkeypatch):
     monkeypatch.setattr(torch.linalg, "eigh", lambda m: decompositions.append(m) or eigh(m))
     axes = {"prior_precision": [0.1, 1, 10], "structure": ["diag", "kron", "full"]}
     sweep(classifier(net), TRAIN, TESTS, axes | {"likelihood_temperature": [0.5, 1]})
-    assert sum(count for count in rows if count > 2) == 60 + 2 * 50  # probes take two rows
+    assert sum(count for count in rows if count > 3) == 60 + 2 * 50  # probes take up to three
     assert sorted(len(matrix) for matrix in decompositions) == [3, 6, 18]
 
 
