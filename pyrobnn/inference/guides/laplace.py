@@ -124,6 +124,8 @@ class AutoLaplace(AutoContinuous):
     ) -> Expansion:
         """Return the curvature of a `BNN` that holds the mode, in this guide's structure."""
         structure, rank, mc_samples = self._options
+        # Backward passes cut large batches into even runs of their own.
+        size = found.batch_size if model.only_head_is_random(found) else max(found.batch_size, 1024)
         return expand(
             model,
             rows,
@@ -131,7 +133,7 @@ class AutoLaplace(AutoContinuous):
             structure=choose_structure(model, found, len(rows), structure, rank),
             rank=rank,
             mc_samples=choose_mc_samples(model, found, len(rows), mc_samples),
-            batch_size=found.batch_size if rows.in_memory else rows.batch_size or 256,
+            batch_size=size if rows.in_memory else rows.batch_size or 256,
             generator=generator,
         )
 
