@@ -85,6 +85,10 @@ class Rows:
         """Whether the rows are fixed tensors, rather than read (and perhaps augmented) on use."""
         return self._tensors is not None
 
+    def pass_size(self, in_memory: int | None = None) -> int:
+        """Return the batch size for one pass: the loader's, or `in_memory` (all) for tensors."""
+        return (in_memory or len(self)) if self.in_memory else self.batch_size or 256
+
     def batches(self, size: int) -> Iterator[Batch]:
         """Yield every row once, in order."""
         starts = range(0, len(self), size)
@@ -132,7 +136,7 @@ class Rows:
         """Return all rows at once."""
         if self._tensors is not None:
             return self._tensors
-        inputs, targets = zip(*self.batches(self.batch_size or 256), strict=True)
+        inputs, targets = zip(*self.batches(self.pass_size()), strict=True)
         try:
             return concatenate(inputs), torch.cat(targets)
         except RuntimeError as error:

@@ -32,7 +32,7 @@ def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
 def check_rows(model: BNN, rows: Rows) -> int:
     """Raise `DataError` naming the first bad row; return the digest of all rows."""
     seen, total, output = 0, 0, None
-    for x, y in rows.batches(len(rows) if rows.in_memory else rows.batch_size or 256):
+    for x, y in rows.batches(rows.pass_size()):
         check_finite(named_parts(x) | {"y": y}, seen)
         if output is None or y.ndim > 1:  # targets with positions may change shape by batch
             output = probe(model.network, take(x, slice(2))).output
@@ -53,7 +53,7 @@ def scale_warnings(model: BNN, rows: Rows) -> list[str]:
     """Warn if default priors, which expect unit-scale data, meet data far from it."""
     if not any(getattr(prior, "scale", 0) is None for prior in model.plan.values()):
         return []
-    x, y = next(rows.batches(len(rows) if rows.in_memory else rows.batch_size or 256))
+    x, y = next(rows.batches(rows.pass_size()))
     parts = named_parts(x) | ({"y": y.double()} if model.likelihood.task == "regression" else {})
     sizes = {
         name: float(part[:: max(1, len(part) // 1000)].square().mean().sqrt())

@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from pyrobnn import seeds
+from pyrobnn.curvature.linearization import wants_graph
 from pyrobnn.data.inputs import Inputs, check_finite, map_inputs, named_parts, num_rows, take
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
@@ -86,7 +87,7 @@ class Posterior(ABC):
             check_count("num_samples", num_samples)
         parts: list[Any] = []
         for inputs in self._read(x):
-            with torch.set_grad_enabled(_wants_gradient(inputs)):
+            with torch.set_grad_enabled(wants_graph(inputs)):
                 found = probe(self.model.network, take(inputs, slice(2)))
                 size = max(1, _OUTPUT_BUDGET // (found.output[0].numel() * (num_samples or 500)))
                 for at in range(0, num_rows(inputs), size):
@@ -109,7 +110,7 @@ class Posterior(ABC):
         chains, count = self._draw_shape(num_samples)
         parts = []
         for inputs in self._read(x):
-            with torch.set_grad_enabled(_wants_gradient(inputs)):
+            with torch.set_grad_enabled(wants_graph(inputs)):
                 found = probe(self.model.network, take(inputs, slice(2)))
                 part, values = self._outputs(inputs, found, chains * count, seed)
                 parts.append(part)
@@ -158,14 +159,14 @@ class Posterior(ABC):
         try:
             return rows.tensors()
         except DataError:  # batches padded to different lengths stay batches
-            return rows, torch.cat([y for _, y in rows.batches(rows.batch_size or 256)])
+            return rows, torch.cat([y for _, y in rows.batches(rows.pass_size())])
 
     def was_fitted_on(self, data: Any) -> bool:
         """Tell whether `data` are the training rows, in any order."""
         rows = self.model.rows(preprocess(data, self.preprocessing))
         if len(rows) != self.record.num_data:
             return False
-        batches = rows.batches(len(rows) if rows.in_memory else rows.batch_size or 256)
+        batches = rows.batches(rows.pass_size())
         return sum(map(digest, batches)) % 2**64 == self.record.data_digest
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -261,7 +262,7 @@ class Posterior(ABC):
             batches: Any = [self.model.inputs(self.preprocessing.inputs(x))]
         elif isinstance(x, Rows | Dataset | DataLoader):
             rows = self.model.rows(x)
-            size = len(rows) if rows.in_memory else rows.batch_size or 256
+            size = rows.pass_size()
             batches = (inputs for inputs, _ in rows.batches(size))
         else:
             batches = [self.model.inputs(x)]
@@ -303,8 +304,3 @@ def preprocess(data: Any, preprocessing: Preprocessing | None) -> Any:
     if targets.is_floating_point():
         targets = (targets - preprocessing.target_shift) / preprocessing.target_scale
     return preprocessing.inputs(x), targets
-
-
-def _wants_gradient(x: Inputs) -> bool:
-    parts: Mapping[str, Tensor] = named_parts(x)
-    return torch.is_grad_enabled() and any(part.requires_grad for part in parts.values())

@@ -134,6 +134,6 @@ def make_plan(
         sketch_size=sketch_size,
         total_size=total,
         mc_samples=mc_samples,
-        batch_size=found.batch_size if rows.in_memory else rows.batch_size or 256,
+        batch_size=rows.pass_size(found.batch_size),
         cost=_OVERHEAD + costs[solver],
     )

@@ -133,7 +133,7 @@ class AutoLaplace(AutoContinuous):
             structure=choose_structure(model, found, len(rows), structure, rank),
             rank=rank,
             mc_samples=choose_mc_samples(model, found, len(rows), mc_samples),
-            batch_size=size if rows.in_memory else rows.batch_size or 256,
+            batch_size=rows.pass_size(size),
             generator=generator,
         )
 

@@ -113,7 +113,7 @@ class SGHMCKernel(MCMCKernel):
         """Put chains at rest at `position`, (chains, size), each with random streams of its own."""
         self.target, self.position = target, position.clone()
         self.momentum = torch.zeros_like(position)
-        self.steps, self.restarts = 0, 0
+        self.steps = 0
         self._warmup = warmup_steps * self.steps_per_sample
         self._divergences: list[int] = []
         batches = [seeds.generator(seed, "batches") for seed in chain_seeds]
@@ -255,7 +255,6 @@ class SGHMCKernel(MCMCKernel):
         limit = safe + (10 if self.step_size is None else 100) * (room + safe.abs())
         bad = ~((potential <= limit) & self.position.sum(1).isfinite())
         for chain in bad.nonzero().flatten().tolist():
-            self.restarts += 1
             if self.step_size is not None or self._caution[chain] < 0.7**_MAX_RESTARTS:
                 raise self._divergence(chain)
             self.position[chain], self.momentum[chain] = self._safe_position[chain], 0
