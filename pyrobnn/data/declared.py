@@ -30,6 +30,7 @@ class Data(TableOptions):
         classes: Keep only these classes, by label or, for images, by number.
         ood: Out-of-distribution inputs: "held-out" for the test rows of the classes left out,
             other named image sets, or table files with the same columns.
+        image_size: Resize images to this height and width.
         normalize: Standardise each channel of images, whose pixels otherwise lie in [0, 1].
         augment: Train on random crops (4 pixels of padding) and mirror images.
     """
@@ -44,12 +45,13 @@ class Data(TableOptions):
     test_rows: int | None = None
     classes: Sequence[int | str] = ()
     ood: Sequence[str] = ()
+    image_size: int | None = None
     normalize: bool = False
     augment: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fields(self, check_count, "train_rows", "test_rows", minimum=2)
+        check_fields(self, check_count, "train_rows", "test_rows", "image_size", minimum=2)
         for name in ("test_fraction", "valid_fraction"):
             if (fraction := getattr(self, name)) is not None:
                 check_positive(name, fraction)
@@ -71,7 +73,7 @@ class Data(TableOptions):
         return self.source in IMAGES
 
     def _check_combination(self) -> None:
-        idle = [] if self.has_images else ["normalize", "augment"]
+        idle = [] if self.has_images else ["image_size", "normalize", "augment"]
         if not self.is_file:
             idle += ["target", *(field.name for field in dataclasses.fields(TableOptions))]
         if self.source in (*UCI, *IMAGES):

@@ -124,8 +124,9 @@ def _split_images(data: Data, split: int, folder: Path | None) -> Split:
     labels, rows = images.y.numpy().astype(str), np.arange(len(images.y))
     parts = _parts(data, split, labels, rows[: images.num_train], rows[images.num_train :])
     classes = images.y[parts["train"]].unique()
-    pixels = {part: images.x[rows] / 255 for part, rows in parts.items()}
     _, channels, height, width = images.x.shape
+    height, width = data.image_size or height, data.image_size or width
+    pixels = {p: _resized(images.x[r] / 255, channels, (height, width)) for p, r in parts.items()}
     for name in set(data.ood) - {HELD_OUT}:
         other = _images(name, folder)
         rows = np.arange(other.num_train, len(other.y))
