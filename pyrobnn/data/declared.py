@@ -1,16 +1,19 @@
 """A declared data set: where it comes from, and which of its rows play which part."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pyrobnn.data.named import IMAGES, TABLES, UCI
+from pyrobnn.data.named import BEIJING, IMAGES, PYTHON_DOCS, SINUSOID, SST2, TABLES, UCI
+from pyrobnn.data.subgroups import check_subgroup
 from pyrobnn.data.tables import TableOptions
 from pyrobnn.errors import SettingError
 from pyrobnn.settings import check_count, check_fields, check_positive
 
 HELD_OUT = "held-out"
+NAMED_OOD = (HELD_OUT, PYTHON_DOCS)  # the OOD sets of a table that are not files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +31,16 @@ class Data(TableOptions):
         train_rows: Keep at most this many training rows, after the validation rows are cut.
         test_rows: Keep at most this many rows of the test set and of each OOD set.
         classes: Keep only these classes, by label or, for images, by number.
-        ood: Out-of-distribution inputs: "held-out" for the test rows of the classes left out,
-            other named image sets, or table files with the same columns.
+        threshold: Turn a numeric target into two classes: below this, and this and up.
+        subgroup: Rows to neither train nor test on: those whose `column` has one of `values`, or
+            lies below `below` or above `above`.
+        ood: Out-of-distribution inputs: "held-out" for the subgroup or the test rows of the
+            classes left out, other named image sets, table files with the same columns, or for
+            text "python-docs".
+        window: Forecast each target from this many rows before it, and split by time.
+        time: A table file's column of dates or numbers that orders the rows of a window.
+        text: A table file's column of texts, which is then the only input.
+        max_tokens: Cut texts to this many words; by default the longest training text's.
         image_size: Resize images to this height and width.
         normalize: Standardise each channel of images, whose pixels otherwise lie in [0, 1].
         augment: Train on random crops (4 pixels of padding) and mirror images.
@@ -44,7 +55,13 @@ class Data(TableOptions):
     train_rows: int | None = None
     test_rows: int | None = None
     classes: Sequence[int | str] = ()
+    threshold: float | None = None
+    subgroup: Mapping[str, Any] | None = None
     ood: Sequence[str] = ()
+    window: int | None = None
+    time: str | None = None
+    text: str | None = None
+    max_tokens: int | None = None
     image_size: int | None = None
     normalize: bool = False
     augment: bool = False
@@ -52,6 +69,9 @@ class Data(TableOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fields(self, check_count, "train_rows", "test_rows", "image_size", minimum=2)
+        check_fields(self, check_count, "window", "max_tokens")
+        if self.subgroup is not None:
+            check_subgroup(self.subgroup)
         for name in ("test_fraction", "valid_fraction"):
             if (fraction := getattr(self, name)) is not None:
                 check_positive(name, fraction)
@@ -60,7 +80,9 @@ class Data(TableOptions):
         check_distinct_counts("splits", self.splits)
         if not self.name:
             object.__setattr__(self, "name", Path(self.source).name.split(".")[0])
-        self._check_combination()
+        self._refuse_idle_keys()
+        self._check_needed_keys()
+        self._check_ood()
 
     @property
     def is_file(self) -> bool:
@@ -72,20 +94,61 @@ class Data(TableOptions):
         """Whether the inputs are images."""
         return self.source in IMAGES
 
-    def _check_combination(self) -> None:
-        idle = [] if self.has_images else ["image_size", "normalize", "augment"]
+    @property
+    def has_text(self) -> bool:
+        """Whether the inputs are texts."""
+        return self.source == SST2 or self.text is not None
+
+    @property
+    def has_valid(self) -> bool:
+        """Whether there are validation rows."""
+        return self.source == SST2 or self.valid_fraction is not None
+
+    def _refuse_idle_keys(self) -> None:
+        images = ["image_size", "normalize", "augment"]
+        idle = ["threshold", "subgroup"] if self.has_images else images
         if not self.is_file:
-            idle += ["target", *(field.name for field in dataclasses.fields(TableOptions))]
-        if self.source in (*UCI, *IMAGES):
+            idle += ["target", "time", "text"]
+            idle += [field.name for field in dataclasses.fields(TableOptions)]
+            idle += [] if self.source == BEIJING else ["window"]
+        if self.source in (*UCI, *IMAGES, SINUSOID, SST2):
             idle.append("test_fraction")
+        if self.source == SST2:
+            idle.append("valid_fraction")
+        if not self.has_text:
+            idle.append("max_tokens")
+        if self.window:
+            idle += ["classes", "threshold", "text"]
         for field in dataclasses.fields(self):
             if field.name in idle and getattr(self, field.name) != field.default:
-                raise SettingError(f"{field.name!r} does not apply to {self.source}; remove it.")
+                kind = "windows of " if self.window and field.name != "window" else ""
+                raise SettingError(
+                    f"{field.name!r} does not apply to {kind}{self.source}; remove it."
+                )
+
+    def _check_needed_keys(self) -> None:
         if self.is_file and not self.target:
             raise SettingError(f"Name the column of {self.source} to predict with 'target'.")
-        if HELD_OUT in self.ood and not self.classes:
-            raise SettingError(f"The OOD set {HELD_OUT!r} needs 'classes', the ones to train on.")
+        if not self.window and (self.source == BEIJING or self.time):
+            raise SettingError(
+                f"{self.source} is a time series; set 'window' to the number of past rows to "
+                f"forecast from, as in window = 24."
+            )
+        if self.window and self.is_file and not self.time:
+            raise SettingError(f"'window' needs 'time', the column that orders {self.source}.")
+
+    def _check_ood(self) -> None:
+        if self.classes and self.subgroup:
+            raise SettingError("'classes' and 'subgroup' both hold rows out; give one.")
+        if HELD_OUT in self.ood and not (self.classes or self.subgroup):
+            raise SettingError(
+                f"The OOD set {HELD_OUT!r} needs 'classes', the ones to train on, or a 'subgroup'."
+            )
         for name in set(self.ood) - {HELD_OUT}:
+            if name == PYTHON_DOCS and not self.has_text:
+                raise SettingError(f"The OOD set {name!r} is text, and {self.source} is not.")
+            if self.source == BEIJING:
+                raise SettingError(f"{BEIJING} has one OOD set, a 'subgroup' as {HELD_OUT!r}.")
             if (name in IMAGES) != self.has_images or name in TABLES:
                 allowed = f"one of {', '.join(IMAGES)}" if self.has_images else "a table file"
                 raise SettingError(f"An OOD set must be {HELD_OUT!r} or {allowed}, not {name!r}.")

@@ -2,17 +2,20 @@
 
 import gzip
 import os
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrobnn.data.tables import Table, TableOptions, read_table
 from pyrobnn.errors import DataError
+from pyrobnn.seeds import derive
 
 UCI = ("concrete", "energy", "yacht", "wine")
 _SKLEARN = {  # name: (loader, name of the target)
@@ -21,11 +24,14 @@ _SKLEARN = {  # name: (loader, name of the target)
     "wine-cultivars": ("load_wine", "cultivar"),
     "digits": ("load_digits", "digit"),
 }
-TABLES = (*UCI, *_SKLEARN)
+SINUSOID, BEIJING, SST2 = "sinusoid", "beijing-pm25", "sst2"
+TABLES = (*UCI, *_SKLEARN, SINUSOID, BEIJING, SST2)
+PYTHON_DOCS = "python-docs"
 IMAGES = ("mnist", "fashion-mnist", "notmnist", "cifar10-subset", "cifar10")
 
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 _SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian's dataset-* packages install
+_UNREADABLE = (OSError, EOFError, ValueError, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,12 @@ def named_table(name: str, folder: Path | None) -> Table:
     if name in UCI:
         table = read_table(_find(folder, f"uci/{name}.csv"), None, TableOptions(task="regression"))
         return Table(table.x, table.y, table.task)
+    if name == SINUSOID:
+        return _sinusoid()
+    if name == BEIJING:
+        return _beijing(_find(folder, f"{BEIJING}.csv.gz"))
+    if name == SST2:
+        return _sst2(folder)
     from sklearn import datasets
 
     loader, target = _SKLEARN[name]
@@ -59,6 +71,21 @@ def named_table(name: str, folder: Path | None) -> Table:
     if "target_names" not in found:
         return Table(found.data, y, "regression")
     return Table(found.data, y.map(dict(enumerate(found.target_names.tolist()))), "classification")
+
+
+def own_parts(table: Table) -> dict[str, np.ndarray]:
+    """Return the row numbers of "train", "test" and any "valid" of the sinusoid or SST-2."""
+    part = table.x.index.get_level_values("part")
+    return {name: np.flatnonzero(part == name) for name in part.unique()}
+
+
+def python_sentences() -> list[str]:
+    """Return the plain sentences of the language reference that ships with Python for `help`."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (p for text in topics.values() for p in text.split("\n\n") if p[:1].isupper())
+    sentences = (s for p in paragraphs for s in re.split(r"(?<=\.) ", " ".join(p.split())))
+    return sorted({s for s in sentences if re.fullmatch(r"[A-Z][a-zA-Z ,;’-]{30,}\.", s)})
 
 
 def standard_test_rows(name: str, split: int, num_rows: int, folder: Path | None) -> np.ndarray:
@@ -94,6 +121,55 @@ def _find(folder: Path | None, relative: str, hint: str = "") -> Path:
     return folder / relative
 
 
+def _sinusoid() -> Table:
+    """Draw the curve of Blundell et al. (2015), with test inputs beyond the training range."""
+    random, parts = np.random.default_rng(derive(0, SINUSOID)), {}
+    for part, (low, high, count) in {
+        "train": (-0.1, 0.6, 1024),
+        "test": (-0.25, 0.85, 2048),
+    }.items():
+        x = random.uniform(low, high, count)
+        moved = x + random.normal(0, 0.02, count)
+        y = moved + 0.3 * np.sin(2 * np.pi * moved) + 0.3 * np.sin(4 * np.pi * moved)
+        parts[part] = pd.DataFrame({"x": x, "y": y})
+    frame = pd.concat(parts, names=["part", "row"])
+    return Table(frame[["x"]], frame["y"], "regression")
+
+
+def _beijing(path: Path) -> Table:
+    """Read the hours that have a PM2.5 reading, with their time, season and time of day."""
+    weather = ["DEWP", "TEMP", "PRES", "cbwd", "Iws", "Is", "Ir"]
+    clock = ["year", "month", "day", "hour"]
+    try:
+        frame = pd.read_csv(path, usecols=[*clock, *weather, "pm2.5"]).dropna()
+        time = pd.to_datetime(frame[clock])
+    except _UNREADABLE as error:
+        raise DataError(f"{path} is not the Beijing PM2.5 table: {error}") from None
+    angle = 2 * np.pi * frame["hour"] / 24
+    season = np.array(["winter", "spring", "summer", "autumn"])[time.dt.month % 12 // 3]
+    x = frame[weather].assign(
+        hour_sin=np.sin(angle), hour_cos=np.cos(angle), time=time, season=season
+    )
+    return Table(x, frame["pm2.5"], "regression")
+
+
+def _sst2(folder: Path | None) -> Table:
+    parts = {}
+    for part, stem in {"train": "train", "valid": "dev", "test": "test"}.items():
+        path = _find(folder, f"{SST2}/{stem}.tsv.gz")
+        try:
+            lines = gzip.decompress(path.read_bytes()).decode("utf-8-sig").splitlines()
+            rows = [line.split("\t") for line in lines if line]
+            labelled = [(text, {"0": "negative", "1": "positive"}[mark]) for text, mark in rows]
+        except (*_UNREADABLE, KeyError) as error:
+            raise DataError(
+                f"Each line of {path} must be a text, a tab, and 0 or 1: {error}"
+            ) from None
+        parts[part] = pd.DataFrame(labelled, columns=["sentence", "sentiment"])
+    frame = pd.concat(parts, names=["part", "row"])
+    return Table(frame[["sentence"]], frame["sentiment"], "classification")
+
+
 def _joined(train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]) -> Images:
     return Images(torch.cat([train[0], test[0]]), torch.cat([train[1], test[1]]), len(train[1]))
 
@@ -116,7 +192,7 @@ def _idx(path: Path) -> Tensor:
         return torch.tensor(
             np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
         )
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
+    except (*_UNREADABLE, IndexError) as error:
         raise DataError(f"Cannot read {path}[.gz]: {error}") from None
 
 

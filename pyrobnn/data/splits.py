@@ -1,8 +1,9 @@
 """A declared data set, cut into training, validation and test rows."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from pyrobnn.data import named
-from pyrobnn.data.columns import label, listing
+from pyrobnn.data import named, subgroups, windows, words
+from pyrobnn.data.columns import Column, find_column, label, listing, loose
 from pyrobnn.data.declared import HELD_OUT, Data
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.shifts import crop_and_flip, rotate
@@ -34,6 +35,7 @@ class Split:
         preprocessing: A table's encoding, learned from the training rows; None for images.
         normalization: The shift and scale, each (C, 1, 1), that images in [0, 1] went through.
         notes: Sentences on how the data was read.
+        baselines: Scores on the test rows that need no model, such as "persistence_rmse".
     """
 
     train: Pair
@@ -45,6 +47,7 @@ class Split:
     preprocessing: Preprocessing | None = None
     normalization: tuple[Tensor | float, Tensor | float] = (0.0, 1.0)
     notes: tuple[str, ...] = ()
+    baselines: dict[str, float] = field(default_factory=dict)
 
     def rotated(self, degrees: float) -> Pair:
         """Return the test rows with their images rotated."""
@@ -72,34 +75,82 @@ def load_split(data: Data, split: int, folder: Path | None = None, *, test: bool
     folder = named.data_folder(folder)
     if data.has_images:
         return _split_images(data, split, folder)
+    table, apart = _read(data, data.source, folder)
+    if data.window:
+        return _split_series(table, apart, data, split)
+    return _split_table(table, apart, data, split, folder, test)
+
+
+def _read(data: Data, source: str, folder: Path | None) -> tuple[Table, np.ndarray]:
+    """Return the table with the inputs and target that `data` asks for, and its subgroup."""
     if data.is_file:
-        table = read_table(Path(data.source), data.target, data)
+        # The subgroup's column is read even if it is to be ignored as an input.
+        marker = loose(data.subgroup["column"]) if data.subgroup else None
+        unused = [name for name in data.ignore if loose(name) == marker]
+        options = dataclasses.replace(
+            data,
+            ignore=[name for name in data.ignore if name not in unused],
+            category=[*data.category, *([data.text] if data.text else [])],
+        )
+        table = read_table(Path(source), data.target, options)
     else:
-        table = named.named_table(data.source, folder)
-    return _split_table(table, data, split, folder, test)
+        table = named.named_table(source, folder)
+        unused = ["season"] if source == named.BEIJING else []
+    x, y, task = table.x, table.y, table.task
+    subgroup = data.subgroup if source == data.source else None
+    apart = subgroups.members(subgroup, pd.concat([x, y], axis=1))
+    x = x.drop(columns=[find_column(name, x.columns) for name in unused])
+    if data.text:
+        x = x[[find_column(data.text, x.columns)]]
+    notes = table.notes
+    if data.threshold is not None:
+        if y.dtype.kind not in "fiu":
+            raise DataError(f"'threshold' needs a numeric target, but {y.name!r} holds classes.")
+        # The lower class sorts first, so the upper one is the positive class.
+        names = {False: f"< {data.threshold:g}", True: f">= {data.threshold:g}"}
+        y, task = (y >= data.threshold).map(names), "classification"
+        notes = (*notes, f"'threshold' then cuts {y.name!r} into two classes.")
+    return Table(x, y, task, notes), apart
 
 
-def _split_table(table: Table, data: Data, split: int, folder: Path | None, test: bool) -> Split:
+def _split_table(
+    table: Table, apart: np.ndarray, data: Data, split: int, folder: Path | None, test: bool
+) -> Split:
     classify = table.task == "classification"
     if data.classes and not classify:
         raise DataError(f"'classes' needs a classification task, but {data.name} is regression.")
     labels = table.y.map(label).to_numpy(str) if classify else np.zeros(len(table.y))
-    rows = np.arange(len(labels))
-    if data.source in named.UCI:
-        test_rows = named.standard_test_rows(data.source, split, len(rows), folder)
-    elif test:
-        count = max(2, round((data.test_fraction or 0.2) * len(rows)))
-        test_rows = _sample(rows, labels, count, split, "test", spare=True)
+    rows = np.flatnonzero(~apart)
+    if data.source in (named.SINUSOID, named.SST2):
+        given = named.own_parts(table)
     else:
-        test_rows = rows[:0]
-    parts = _parts(data, split, labels, np.setdiff1d(rows, test_rows), test_rows)
+        if data.source in named.UCI:
+            test_rows = named.standard_test_rows(data.source, split, len(labels), folder)
+        else:
+            count = max(2, round((data.test_fraction or 0.2) * len(rows))) if test else 0
+            test_rows = _sample(rows, labels, count, split, "test", spare=True)
+        given = {"train": np.setdiff1d(rows, test_rows), "test": test_rows}
+    given = {part: chosen[~apart[chosen]] for part, chosen in given.items()}
+    parts = given | _parts(data, split, labels, given["train"], given["test"])
+    if data.subgroup:
+        parts[HELD_OUT] = _sample(np.flatnonzero(apart), labels, data.test_rows, split, "ood")
     if len(parts["train"]) < 2 or (test and len(parts["test"]) < 2):
         raise DataError(f"{data.name} has {len(rows)} rows, too few to both train and test on.")
     pairs = {part: (table.x.iloc[rows], table.y.iloc[rows]) for part, rows in parts.items()}
-    learned = Preprocessing.learn(*pairs["train"], table.task, fill_gaps=data.missing == "fill")
+    if data.has_text:
+        learned = _learn_text(*pairs["train"], table.task, data.max_tokens)
+        size = words.FIRST_WORD + len(learned.columns[0].categories)
+        sizes = {"vocabulary_size": size, "max_tokens": learned.num_features}
+    else:
+        learned = Preprocessing.learn(*pairs["train"], table.task, fill_gaps=data.missing == "fill")
+        sizes = {"in_features": learned.num_features}
     ood: dict[str, pd.DataFrame] = {}
     for name in data.ood:
-        x = pairs[name][0] if name == HELD_OUT else read_inputs(Path(name), learned, data)[0]
+        if name == named.PYTHON_DOCS:
+            x = pd.DataFrame({table.x.columns[0]: named.python_sentences()})
+            x = x.iloc[_subset(np.arange(len(x)), data.test_rows, split, "ood")]
+        else:
+            x = pairs[name][0] if name == HELD_OUT else read_inputs(Path(name), learned, data)[0]
         ood[Path(name).stem] = x.iloc[: data.test_rows]
     return Split(
         train=pairs["train"],
@@ -107,13 +158,83 @@ def _split_table(table: Table, data: Data, split: int, folder: Path | None, test
         test=pairs["test"],
         ood=ood,
         task=table.task,
-        sizes={
-            "in_features": learned.num_features,
-            "out_features": len(learned.classes) if learned.classes else 1,
-        },
+        sizes={**sizes, "out_features": len(learned.classes) if learned.classes else 1},
         preprocessing=learned,
         notes=table.notes,
     )
+
+
+def _learn_text(x: pd.DataFrame, y: pd.Series, task: str, length: int | None) -> Preprocessing:
+    """Learn the vocabulary of the one column of `x`, and the encoding of the target."""
+    name = str(x.columns[0])
+    texts = x[name].dropna().astype(str)
+    known = words.vocabulary(texts)
+    if not known:
+        raise DataError(f"No word occurs twice in the training rows of {name!r}; is it text?")
+    length = length or max(len(words.words(text)) for text in texts)
+    column = Column(name=name, kind="words", categories=known, max_tokens=length)
+    of_target = Preprocessing.learn(np.arange(len(y))[:, None], y, task)
+    return dataclasses.replace(of_target, columns=(column,))
+
+
+def _split_series(table: Table, apart: np.ndarray, data: Data, split: int) -> Split:
+    """Cut the rows by time and only then into windows, so that no row serves two parts."""
+    assert data.window
+    frame, order, breaks = _in_time_order(table, data)
+    apart, target = apart[order], frame[table.y.name]
+    test_start = len(frame) - round((data.test_fraction or 0.2) * len(frame))
+    valid_start = test_start - round((data.valid_fraction or 0) * test_start)
+    period = np.digitize(np.arange(len(frame)), [valid_start, test_start])
+    kept = {"train": (period == 0) & ~apart, "test": (period == 2) & ~apart}
+    if data.valid_fraction:
+        kept["valid"] = (period == 1) & ~apart
+    if HELD_OUT in data.ood:
+        kept[HELD_OUT] = apart
+
+    def cut(part: str, frame: pd.DataFrame, breaks: np.ndarray, rows: np.ndarray) -> Pair:
+        assert data.window
+        ends = windows.window_ends(breaks, rows, data.window)
+        if len(ends) < 2:
+            raise DataError(
+                f"The {part!r} part of {data.name} has {rows.sum()} rows, which hold {len(ends)} "
+                f"unbroken windows of {data.window} and a target. Shorten 'window', or give that "
+                f"part more rows."
+            )
+        most = {"train": data.train_rows, "valid": None}.get(part, data.test_rows)
+        ends = _subset(ends, most, split, part)
+        return windows.windows(frame, ends, data.window), frame.iloc[ends, -1]
+
+    pairs = {part: cut(part, frame, breaks, rows) for part, rows in kept.items()}
+    for name in set(data.ood) - {HELD_OUT}:
+        other, _, its_breaks = _in_time_order(_read(data, name, None)[0], data)
+        pairs[name] = cut(name, other, its_breaks, np.ones(len(other), dtype=bool))
+    training, fill = kept["train"], data.missing == "fill"
+    learned = Preprocessing.learn(frame[training], target[training], table.task, fill_gaps=fill)
+    persistence = windows.persistence_rmse(*pairs["test"])
+    step = learned.num_features
+    return Split(
+        train=pairs["train"],
+        valid=pairs.get("valid"),
+        test=pairs["test"],
+        ood={Path(name).stem: pairs[name][0] for name in data.ood},
+        task=table.task,
+        sizes={"in_features": data.window * step, "step_features": step, "out_features": 1},
+        preprocessing=windows.for_windows(learned, data.window),
+        notes=(*table.notes, f"Repeating the last value has a test RMSE of {persistence:.4g}."),
+        baselines={"persistence_rmse": persistence},
+    )
+
+
+def _in_time_order(table: Table, data: Data) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    """Return the sorted rows, with the target last and no time, and `time_order`'s results."""
+    if table.task != "regression":
+        raise DataError(
+            f"'window' forecasts numbers, but {table.y.name!r} was read as classes. If it holds "
+            f'amounts, set task = "regression".'
+        )
+    time = find_column(data.time or "time", table.x.columns)
+    order, breaks = windows.time_order(table.x[time])
+    return pd.concat([table.x.drop(columns=time), table.y], axis=1).iloc[order], order, breaks
 
 
 _images = functools.lru_cache(maxsize=3)(named.named_images)
@@ -189,6 +310,11 @@ def _parts(
         surplus = max(0, len(train) - data.train_rows)
         train = np.setdiff1d(train, _sample(train, labels, surplus, split, "train", spare=True))
     return {"train": train, "test": _sample(test, labels, data.test_rows, split, "rows"), **parts}
+
+
+def _subset(rows: np.ndarray, count: int | None, split: int, purpose: str) -> np.ndarray:
+    """Draw `count` of `rows`, which have no labels."""
+    return _sample(rows, np.zeros(rows.max() + 1), count, split, purpose)
 
 
 def _sample(

@@ -16,6 +16,11 @@ from pyrobnn.settings import build, check_choice, check_keys
 from pyrobnn.study.toml import construct, read_toml
 
 _LIKELIHOODS = {"regression": {"type": "Gaussian"}, "classification": {"type": "Categorical"}}
+_INPUTS = {  # what a network takes, by the size that only such data has
+    "in_channels": "images",
+    "step_features": "the windows of a series, which the data's 'window' asks for",
+    "vocabulary_size": "text, whose column the data's 'text' names",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +65,7 @@ class Model:
                     f"{sizes['out_features']} classes. Use Categorical."
                 )
             sizes |= {"out_features": 1, "num_classes": 1}
-        if "in_channels" in self._net_arguments and "in_channels" not in sizes:
-            raise IncompatibleError(f"Model {self.name!r} takes images; for a table, use an MLP.")
+        self._check_inputs(sizes)
         sizes = {name: size for name, size in sizes.items() if name in self._net_arguments}
         for name, size in sizes.items():
             if self.net.get(name, size) != size:
@@ -75,6 +79,17 @@ class Model:
             net.load_state_dict(weights)
         prior = build_priors(self.prior or {"type": "Isotropic"}, "[prior]")
         return BNN(net, prior, likelihood=likelihood)
+
+    def _check_inputs(self, sizes: Mapping[str, int]) -> None:
+        if "vocabulary_size" in sizes and "vocabulary_size" not in self._net_arguments:
+            raise IncompatibleError(
+                f"Model {self.name!r} cannot read text; use a TransformerClassifier."
+            )
+        for size, inputs in _INPUTS.items():
+            if size in self._net_arguments and size not in sizes:
+                raise IncompatibleError(
+                    f"Model {self.name!r} takes {inputs}; for a plain table, use an MLP."
+                )
 
     @property
     def _net_arguments(self) -> list[str]:
