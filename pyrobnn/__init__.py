@@ -44,7 +44,17 @@ if TYPE_CHECKING:
         LastLayer,
         Point,
     )
-    from pyrobnn.models.nets import FRN, MLP, LeNet, ResNet18, ResNet20, SmallResNet, WideLeNet
+    from pyrobnn.models.nets import (
+        FRN,
+        MLP,
+        LeNet,
+        LSTMForecaster,
+        ResNet18,
+        ResNet20,
+        SmallResNet,
+        TransformerClassifier,
+        WideLeNet,
+    )
     from pyrobnn.posterior import Posterior, load
 
 __all__ = [
@@ -70,6 +80,7 @@ __all__ = [
     "Hierarchical",
     "IncompatibleError",
     "Isotropic",
+    "LSTMForecaster",
     "Laplace",
     "LaplaceDiffusion",
     "LastLayer",
@@ -83,6 +94,7 @@ __all__ = [
     "ResNet20",
     "SettingError",
     "SmallResNet",
+    "TransformerClassifier",
     "WideLeNet",
     "diagnostics",
     "fit",

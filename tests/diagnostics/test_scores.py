@@ -5,6 +5,7 @@ from scipy import stats
 from sklearn import metrics as sk
 from torch.utils.data import DataLoader, TensorDataset
 
+import pyrobnn as pb
 from pyrobnn.diagnostics import evaluate, evaluate_ood
 from pyrobnn.diagnostics.calibration import coverage_range, miscalibration
 from pyrobnn.diagnostics.metrics import reliability
@@ -133,3 +134,17 @@ def test_heavy_tails_show_in_the_half_intervals_though_the_wide_ones_hold():
     ranks = stats.norm.cdf(y, scale=stats.t.ppf(0.95, 2) / stats.norm.ppf(0.95))
     found = miscalibration(Scores({}, np.zeros(1000), {}, ranks=ranks))
     assert (found.ideal, found.label) == (0.5, "underconfident")
+
+
+def test_the_level_sets_the_intervals():
+    found = evaluate(linear.point_posterior(TRAIN), TEST, level=0.5)
+    assert found["width"] == pytest.approx(2 * stats.norm.ppf(0.75) * linear.NOISE)
+
+
+def test_two_classes_are_also_scored_by_auroc():
+    x = torch.randn(60, 2)
+    y = (x[:, 0] + torch.randn(60) > 1).long()
+    post = pb.fit(pb.BNN(pb.MLP(2, 1), likelihood=pb.Bernoulli()), (x, y), pb.MAP(epochs=20))
+    expected = sk.roc_auc_score(y, post.predict(x).probs[:, 1])
+    assert evaluate(post, (x, y))["auroc"] == pytest.approx(expected)
+    assert "auroc" not in evaluate(post, (x[y == 0], y[y == 0]))

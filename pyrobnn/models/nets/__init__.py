@@ -3,14 +3,37 @@
 from torch import nn
 
 from pyrobnn.models.nets.lenet import LeNet, WideLeNet
+from pyrobnn.models.nets.lstm import LSTMForecaster
 from pyrobnn.models.nets.mlp import MLP
 from pyrobnn.models.nets.resnet import ResNet18
 from pyrobnn.models.nets.resnet20 import ResNet20
 from pyrobnn.models.nets.small_resnet import SmallResNet
+from pyrobnn.models.nets.transformer import TransformerClassifier
 from pyrobnn.network import FRN
 
-__all__ = ["FRN", "MLP", "NETS", "LeNet", "ResNet18", "ResNet20", "SmallResNet", "WideLeNet"]
+__all__ = [
+    "FRN",
+    "MLP",
+    "NETS",
+    "LSTMForecaster",
+    "LeNet",
+    "ResNet18",
+    "ResNet20",
+    "SmallResNet",
+    "TransformerClassifier",
+    "WideLeNet",
+]
 
 NETS: dict[str, type[nn.Module]] = {
-    net.__name__: net for net in (MLP, LeNet, WideLeNet, ResNet18, ResNet20, SmallResNet)
+    net.__name__: net
+    for net in (
+        MLP,
+        LeNet,
+        WideLeNet,
+        ResNet18,
+        ResNet20,
+        SmallResNet,
+        LSTMForecaster,
+        TransformerClassifier,
+    )
 }
