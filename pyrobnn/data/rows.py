@@ -1,7 +1,8 @@
 """Labelled data of a known total size, read in batches."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from pyrobnn import seeds
 from pyrobnn.data.inputs import (
     Inputs,
     as_inputs,
@@ -20,6 +22,7 @@ from pyrobnn.data.inputs import (
     place,
     take,
 )
+from pyrobnn.data.streams import SeededBatches, Stream, unchanged
 from pyrobnn.errors import DataError
 
 Batch: TypeAlias = tuple[Inputs, Tensor]
@@ -97,13 +100,25 @@ class Rows:
         x, y = self._tensors
         return ((take(x, slice(at, at + size)), y[at : at + size]) for at in starts)
 
-    def shuffled(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
+    def shuffled(self, size: int, generator: torch.Generator) -> Stream[Batch]:
         """Yield full batches for ever, from successive random permutations of the rows."""
         if self._tensors is None:
-            return self._read(rows.tolist() for rows in self.indices(size, generator))
+            seed, order = generator.initial_seed(), enumerate(self.indices(size, generator))
+            return Stream(order, partial(self._read_seeded, seed))
         if size >= len(self):
-            return itertools.repeat(self._tensors)
-        return map(self.select, self.indices(size, generator))
+            return Stream(itertools.repeat(self._tensors), iter)
+        return Stream(self.indices(size, generator), partial(map, self.select))
+
+    def shuffled_together(self, size: int, generators: Sequence[torch.Generator]) -> Stream[Batch]:
+        """Yield the batches of `shuffled` for each generator, stacked along a first axis."""
+        shape = (len(generators), size)
+
+        def stacked(rows: tuple[Tensor, ...]) -> Batch:
+            x, y = self.select(torch.cat(rows))
+            return map_inputs(lambda part: part.unflatten(0, shape), x), y.unflatten(0, shape)
+
+        orders = (self.indices(size, generator) for generator in generators)
+        return Stream(zip(*orders, strict=True), partial(map, stacked))
 
     def indices(self, size: int, generator: torch.Generator) -> Iterator[Tensor]:
         """Yield the row numbers of `shuffled`'s batches."""
@@ -147,10 +162,23 @@ class Rows:
 
     def _read(self, batches: Iterable[list[int]]) -> Iterator[Batch]:
         # The loader seeds its workers from a generator; its default would be the global one.
-        seeds = torch.Generator()
-        seeds.set_state(torch.get_rng_state())
+        source = torch.Generator()
+        source.set_state(torch.get_rng_state())
         loader = torch_data.DataLoader(
-            self._dataset, batch_sampler=batches, generator=seeds, **self._loader_options
+            self._dataset, batch_sampler=batches, generator=source, **self._loader_options
+        )
+        return map(self._unpack, loader)
+
+    def _read_seeded(self, seed: int, batches: Iterable[tuple[int, Tensor]]) -> Iterator[Batch]:
+        options = dict(self._loader_options)
+        collate = options.pop("collate_fn", torch_data.default_collate)
+        loader = torch_data.DataLoader(
+            SeededBatches(self._dataset, collate),
+            batch_size=None,
+            sampler=((seeds.derive(seed, at), rows.tolist()) for at, rows in batches),
+            collate_fn=unchanged,
+            generator=torch.Generator(),
+            **options,
         )
         return map(self._unpack, loader)
 
