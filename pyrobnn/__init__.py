@@ -14,6 +14,7 @@ from pyrobnn.errors import (
     PyroBNNError,
     PyroBNNWarning,
     SettingError,
+    WorkerError,
 )
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ __all__ = [
     "SmallResNet",
     "TransformerClassifier",
     "WideLeNet",
+    "WorkerError",
     "diagnostics",
     "fit",
     "inference",

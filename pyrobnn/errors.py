@@ -12,6 +12,7 @@ __all__ = [
     "PyroBNNError",
     "PyroBNNWarning",
     "SettingError",
+    "WorkerError",
 ]
 
 
@@ -37,6 +38,10 @@ class DivergenceError(PyroBNNError, ArithmeticError):
 
 class FormatError(PyroBNNError, ValueError):
     """A file is damaged, foreign, too new, or was saved for another network."""
+
+
+class WorkerError(PyroBNNError, RuntimeError):
+    """Another process that shared the work died, or never joined in."""
 
 
 class PyroBNNWarning(UserWarning):
