@@ -57,15 +57,19 @@ class SoftmaxHessian:
     Attributes:
         class_dim: The axis of the output (N, *O) that holds the classes. Any other axis of O
             counts independent positions, such as pixels or tokens.
+        class_weights: Gives the weights w, like its argument, if a label of class k counts w_k
+            times. A weighted fit learns p_k ∝ w_k π_k, where π are the labels' real frequencies,
+            so H is multiplied by the expected weight Σ π_k w_k = 1 / Σ (p_k / w_k).
     """
 
     class_dim: int
+    class_weights: Callable[[Tensor], Tensor] | None = None
 
     def multiply(self, output: Tensor, v: Tensor) -> Tensor:
         """Return H_n v for `v` of shape (V, N, *O)."""
         dim = self._from_end(output)
         probs = output.softmax(dim)
-        return probs * (v - (probs * v).sum(dim, keepdim=True))
+        return self._weighted(probs * (v - (probs * v).sum(dim, keepdim=True)), output, 1)
 
     def root(self, output: Tensor) -> Tensor:
         """Return (classes − 1) × positions columns: the Cholesky factor of each position's H.
@@ -89,7 +93,8 @@ class SoftmaxHessian:
         if positions > 1:
             eye = torch.eye(positions, dtype=output.dtype, device=output.device)
             columns = columns * eye[:, None, :, None]
-        return columns.reshape((classes - 1) * positions, *logits.shape).movedim(-1, dim)
+        columns = columns.reshape((classes - 1) * positions, *logits.shape).movedim(-1, dim)
+        return self._weighted(columns, output, 0.5)
 
     def sample(self, output: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
         """Return columns (diag(√p) − p √pᵀ) ε with random signs ε.
@@ -100,7 +105,14 @@ class SoftmaxHessian:
         dim = self._from_end(output)
         probs = output.softmax(dim)
         noise = _signs(output, count, generator) * probs.sqrt()
-        return noise - probs * noise.sum(dim, keepdim=True)
+        return self._weighted(noise - probs * noise.sum(dim, keepdim=True), output, 0.5)
+
+    def _weighted(self, columns: Tensor, output: Tensor, power: float) -> Tensor:
+        if self.class_weights is None:
+            return columns
+        dim = self._from_end(output)
+        inverse = output.movedim(dim, -1).softmax(-1) @ self.class_weights(output).reciprocal()
+        return columns * inverse.unsqueeze(dim) ** -power
 
     def _from_end(self, output: Tensor) -> int:
         return self.class_dim - output.ndim if self.class_dim >= 0 else self.class_dim

@@ -7,6 +7,8 @@ from pyrobnn.data.inputs import Inputs, check_finite, named_parts, num_rows, tak
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, IncompatibleError
 from pyrobnn.models import BNN, Frozen
+from pyrobnn.models.likelihoods.base import is_counted
+from pyrobnn.network.indices import check_indices
 from pyrobnn.network.probe import Probe, probe
 
 _OFF_SCALE = 20.0
@@ -22,8 +24,12 @@ def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
             f"The network is in {model.network.dtype}, too coarse for inference; call net.float()."
         )
     _refuse_batch_statistics(model)
-    model, found = model.bind(*next(rows.batches(2)))
+    first = next(rows.batches(2))
+    check_indices(model.network, first[0])
+    model, found = model.bind(*first)
     total = check_rows(model, rows)
+    targets = (y for _, y in rows.batches(rows.pass_size()))
+    model.likelihood = model.likelihood.settle(found.output, targets)
     _refuse_dependent_rows(model, next(rows.batches(3))[0])
     return model, found, total
 
@@ -31,13 +37,17 @@ def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
 @torch.no_grad()
 def check_rows(model: BNN, rows: Rows) -> int:
     """Raise `DataError` naming the first bad row; return the digest of all rows."""
-    seen, total, output = 0, 0, None
+    seen, total, output, labelled = 0, 0, None, False
     for x, y in rows.batches(rows.pass_size()):
         check_finite(named_parts(x) | {"y": y}, seen)
+        check_indices(model.network, x, seen)
         if output is None or y.ndim > 1:  # targets with positions may change shape by batch
             output = probe(model.network, take(x, slice(2))).output
         model.likelihood.check(output, y, seen)
+        labelled = labelled or bool(is_counted(y, model.likelihood.ignore_index).any())
         seen, total = seen + len(y), total + digest((x, y))
+    if not labelled:
+        raise DataError(f"Every label is {model.likelihood.ignore_index}, which is ignored.")
     return total % 2**64
 
 

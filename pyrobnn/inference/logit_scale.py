@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from pyrobnn.data.rows import Rows
 from pyrobnn.models import BNN
@@ -23,16 +24,21 @@ def tune_logit_scale(
     """
     from scipy.optimize import minimize_scalar
 
-    likelihood, parts, observed = model.likelihood, [], []
+    likelihood, parts, observed, counts = model.likelihood, [], [], []
     for x, y in rows.batches(batch_size):
         output = model.network(weights, x)
-        parts.append(likelihood.logits(output).flatten(0, -2))
-        observed.append(likelihood.align(output, y).flatten().long())
-    logits, labels = torch.cat(parts).double(), torch.cat(observed)
+        y = likelihood.align(output, y)
+        count = likelihood.label_weights(output, y)
+        count = torch.ones_like(y) if count is None else count
+        parts.append(likelihood.logits(output)[count > 0])
+        observed.append(y[count > 0].long())
+        counts.append(count[count > 0].double())
+    logits, labels, shares = torch.cat(parts).double(), torch.cat(observed), torch.cat(counts)
     smoothing = 1 / (len(labels) + 1)
 
     def loss(log_scale: float) -> float:
         scaled = logits * math.exp(log_scale)
-        return float(torch.nn.functional.cross_entropy(scaled, labels, label_smoothing=smoothing))
+        losses = cross_entropy(scaled, labels, label_smoothing=smoothing, reduction="none")
+        return float(losses @ shares / shares.sum())
 
     return math.exp(minimize_scalar(loss, bounds=_LOG_RANGE, options={"xatol": 1e-5}).x)

@@ -8,13 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn.models.likelihoods.base import check_labels
+from pyrobnn.models.likelihoods.base import check_labels, is_counted
 from pyrobnn.posterior.regression import aligned
 
 
 def entropy(log_probs: Tensor) -> Tensor:
     """Return -Σ p log p over the last axis, in nats."""
     return -(log_probs.exp() * log_probs.clamp_min(-1e4)).sum(-1)
+
+
+def pick(log_probs: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
+    """Return the entry of the last axis that each label names, and 0 where it is ignored."""
+    counted = is_counted(labels, ignore_index)
+    index = labels.long().where(counted, 0).expand(log_probs.shape[:-1]).unsqueeze(-1)
+    return log_probs.gather(-1, index).squeeze(-1).where(counted, 0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +39,7 @@ class ClassificationPrediction:
         class_dim: Where `probs` has its classes, counted from the end.
         mean_log_probs: The draws' log probabilities, averaged, (rows, *positions, classes); `None`
             under a closed-form link, which has no draws.
+        ignore_index: A label that marks positions which no score counts.
     """
 
     components: Tensor
@@ -39,19 +47,22 @@ class ClassificationPrediction:
     expected_entropy: Tensor
     class_dim: int = -1
     mean_log_probs: Tensor | None = None
+    ignore_index: int | None = None
 
     def __repr__(self) -> str:
         return f"ClassificationPrediction(shape={tuple(self.probs.shape)})"
 
     @classmethod
-    def from_logits(cls, logits: Tensor, class_dim: int = -1) -> "ClassificationPrediction":
+    def from_logits(
+        cls, logits: Tensor, class_dim: int = -1, ignore_index: int | None = None
+    ) -> "ClassificationPrediction":
         """Average equally weighted draws of logits, (draws, rows, *positions, classes)."""
         log_probs = logits.log_softmax(-1)
         expected_entropy, mean_log_probs = entropy(log_probs).mean(0), log_probs.mean(0)
         if math.prod(logits.shape[2:-1]) == 1:
             log_probs = log_probs.logsumexp(0, keepdim=True) - math.log(len(logits))
         weights = logits.new_full((len(log_probs),), 1 / len(log_probs))
-        return cls(log_probs, weights, expected_entropy, class_dim, mean_log_probs)
+        return cls(log_probs, weights, expected_entropy, class_dim, mean_log_probs, ignore_index)
 
     @property
     def log_probs(self) -> Tensor:
@@ -84,13 +95,13 @@ class ClassificationPrediction:
     def labels(self, y: Any) -> Tensor:
         """Check `y` and return it as class indices of shape (rows, *positions)."""
         y = aligned(y, self.expected_entropy)
-        check_labels(y, self.components.shape[-1])
+        check_labels(y, self.components.shape[-1], ignore_index=self.ignore_index)
         return y.long()
 
     def log_prob(self, y: Any) -> Tensor:
         """Return the log probability of each row's labels, jointly over positions: (rows,)."""
-        index = self.labels(y).expand(self.components.shape[:-1]).unsqueeze(-1)
-        picked = self.components.gather(-1, index).reshape(*self.components.shape[:2], -1)
+        picked = pick(self.components, self.labels(y), self.ignore_index)
+        picked = picked.reshape(*self.components.shape[:2], -1)
         return (picked.sum(-1) + self.weights.log()[:, None]).logsumexp(0)
 
     @classmethod

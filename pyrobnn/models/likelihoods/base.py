@@ -1,7 +1,7 @@
 """What a likelihood must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, Literal
 
 import pyro.distributions as dist
@@ -22,9 +22,14 @@ class Likelihood(ABC):
     """
 
     task: ClassVar[Literal["regression", "classification"]]
+    ignore_index: int | None = None
 
     def resolve(self, output: Tensor, y: Tensor | None) -> "Likelihood":
         """Return a copy with whatever depends on the shapes of the data filled in."""
+        return self
+
+    def settle(self, output: Tensor, targets: Iterable[Tensor]) -> "Likelihood":
+        """Return a copy with whatever depends on all the checked targets filled in."""
         return self
 
     def sites(self, output: Tensor) -> list[Site]:
@@ -74,6 +79,10 @@ class Likelihood(ABC):
         """For classification, return the logits with the classes on the last axis."""
         raise NotImplementedError(f"{type(self).__name__} has no classes.")
 
+    def label_weights(self, output: Tensor, y: Tensor) -> Tensor | None:
+        """Return how many times each aligned target counts in `log_prob`, or `None` for once."""
+        return None
+
     def noise(self, output: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         """For regression, return the noise's standard deviation, broadcastable to `output`."""
         raise NotImplementedError(f"{type(self).__name__} has no noise scale.")
@@ -91,15 +100,27 @@ def reshape_targets(y: Tensor, shape: tuple[int, ...], output: Tensor) -> Tensor
     return y.reshape(len(y), *shape)
 
 
-def check_labels(y: Tensor, num_classes: int, first_row: int = 0) -> None:
+def is_counted(y: Tensor, ignore_index: int | None) -> Tensor:
+    """Mark the labels that are not ignored."""
+    if ignore_index is None:
+        return torch.ones_like(y, dtype=torch.bool)
+    return y.long() != ignore_index  # in uint8, 156 would pass for -100
+
+
+def check_labels(
+    y: Tensor, num_classes: int, first_row: int = 0, ignore_index: int | None = None
+) -> None:
     """Raise `DataError` naming the first row whose label is not one of 0 to `num_classes` - 1."""
     labels = y.long()
-    bad = ((labels != y) | (labels < 0) | (labels >= num_classes)).nonzero()
+    outside = ((labels < 0) | (labels >= num_classes)) & is_counted(y, ignore_index)
+    bad = ((labels != y) | outside).nonzero()
     if len(bad):
+        label = y[tuple(bad[0])].item()
+        hint = f" To leave it out, use Categorical(ignore_index={label:g})."
         raise DataError(
-            f"y has the label {y[tuple(bad[0])].item():g} in row {first_row + int(bad[0, 0])} "
+            f"y has the label {label:g} in row {first_row + int(bad[0, 0])} "
             f"(counting from 0), but the network's {num_classes} classes are the whole numbers "
-            f"0 to {num_classes - 1}."
+            f"0 to {num_classes - 1}.{hint if label in (-100, 255) else ''}"
         )
 
 
