@@ -58,7 +58,8 @@ class BNN:
         fixed = {name for name, weight in net.named_parameters() if not weight.requires_grad}
         self._fixed = fixed if len(fixed) < len(self.network.weights) else set()
         self._last_layer = prior if isinstance(prior, LastLayer) else None
-        self.plan: Plan = make_plan(find_blocks(self.network.module), prior, self._fixed)
+        blocks = find_blocks(self.network.module)
+        self.plan: Plan = make_plan(blocks, prior, self.network.weights, self._fixed)
         self._store_prefix = f"bnn{next(_serial)}"  # Pyro's parameter store is process-wide
 
     def __call__(self, x: Any, y: Any = None, num_data: int | None = None) -> Tensor:
@@ -87,10 +88,10 @@ class BNN:
         if lead:
             count = len(next(iter(values.values())))
             points = {name: point.expand(count, *point.shape) for name, point in points.items()}
-            outputs = self.network.map(self.weights(values) | points, x)
+            outputs = self.network.map(self.weights(values, factored=True) | points, x)
             one, output = outputs[0], outputs.reshape(*lead, *outputs.shape[1:])
         else:
-            one = output = self.network(self.weights(values) | points, x)
+            one = output = self.network(self.weights(values, factored=True) | points, x)
 
         if y is not None:
             y = place(as_tensor(y, "y"), one.dtype, one.device)
@@ -115,7 +116,11 @@ class BNN:
 
     def __repr__(self) -> str:
         rows = [("parameter", "shape", "prior")] + [
-            (name, "×".join(map(str, shape)) or "scalar", prior.describe(block))
+            (
+                name,
+                "×".join(map(str, shape)) or "scalar",
+                prior.describe_bias(block) if name == block.bias else prior.describe(block),
+            )
             for block, prior in self.plan.items()
             for name, shape in block.shapes.items()
         ]
@@ -154,14 +159,17 @@ class BNN:
                 raise IncompatibleError(f"The model needs the name {site.name!r} for itself.")
         return sites
 
-    def weights(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Assemble the parameters that `values`, sites or parameters by name, determine."""
+    def weights(self, values: Mapping[str, Tensor], *, factored: bool = False) -> dict[str, Tensor]:
+        """Assemble the parameters that `values`, sites or parameters by name, determine.
+
+        With `factored`, the result is only for calling `network`: a weight may come as factors.
+        """
         weights = {}
         for block, prior in self.plan.items():
             if block.weight in values and not isinstance(prior, Frozen):
                 weights.update({name: values[name] for name in block.shapes})
             elif not isinstance(prior, Point | Frozen):
-                weights.update(prior.assemble(block, values))
+                weights.update((prior.factored if factored else prior.assemble)(block, values))
         return weights
 
     def stored(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -223,6 +231,10 @@ class BNN:
                 own.detach().copy_(weights[name].detach())
         return self.replace(network=network)
 
+    def for_trained(self) -> "BNN":
+        """Return a model whose priors start a fit as near to the given weights as they can."""
+        return self.replace(plan={block: prior.for_trained() for block, prior in self.plan.items()})
+
     def on_device(self, device: torch.device | str | None) -> "BNN":
         """Return a model whose own copy of the network is on `device`; this one for `None`."""
         if device is None:
@@ -239,8 +251,8 @@ class BNN:
 
     def _find_last_layer(self, found: Probe) -> None:
         if self._last_layer is not None:
-            blocks = find_blocks(self.network.module)
-            self.plan = make_plan(blocks, self._last_layer, self._fixed, found.last_layer)
+            blocks, weights = find_blocks(self.network.module), self.network.weights
+            self.plan = make_plan(blocks, self._last_layer, weights, self._fixed, found.last_layer)
             self._last_layer = None
 
     def _promote(self, x: Inputs) -> Inputs:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
+from torch import Tensor
+
 from pyrobnn.errors import SettingError, warn
 from pyrobnn.models.priors import Frozen, Isotropic, Point, Prior
 from pyrobnn.network import Block
@@ -32,6 +34,7 @@ Plan: TypeAlias = dict[Block, Prior]
 def make_plan(
     blocks: list[Block],
     priors: Priors,
+    weights: Mapping[str, Tensor],
     fixed: Collection[str] = (),
     last_layer: str | None = None,
 ) -> Plan:
@@ -40,6 +43,7 @@ def make_plan(
     Args:
         blocks: The network's blocks.
         priors: One prior, or glob patterns over module and parameter names; the first match wins.
+        weights: The network's parameters, which a prior's `resolve` may look at.
         fixed: Parameters with `requires_grad=False`, which only a pattern other than "*" can
             keep from being `Frozen()`.
         last_layer: The module that `LastLayer` means, if it is known.
@@ -55,30 +59,31 @@ def make_plan(
             if any(_within(alias, last_layer) for alias in _aliases(block, name))
         ]
         priors = {**dict.fromkeys(own, priors.prior), "*": Point()}
-        chosen, _ = _choose(blocks, priors, fixed)
+        chosen, winners = _choose(blocks, priors, fixed)
     else:
         if not isinstance(priors, Mapping):
             _check_prior(priors, "prior")
             priors = {"*": priors}
         for pattern, prior in priors.items():
             _check_prior(prior, f"The prior for {pattern!r}")
-        chosen, used = _choose(blocks, priors, fixed)
+        chosen, winners = _choose(blocks, priors, fixed)
         for pattern in priors:
-            if pattern not in used and pattern != "*":
+            if pattern not in winners.values() and pattern != "*":
                 warn(f"The prior for {pattern!r} is unused: earlier patterns take all it matches.")
 
     plan: Plan = {}
     for block in blocks:
         whole = block.bias is None or chosen[block.bias] == chosen[block.weight]
         for part in [block] if whole else block.split():
-            plan[part] = chosen[part.weight]
+            named = winners.get(part.weight) != "*"
+            plan[part] = chosen[part.weight].resolve(part, weights, named)
     return plan
 
 
 def _choose(
     blocks: list[Block], priors: Mapping[str, Prior], fixed: Collection[str]
-) -> tuple[dict[str, Prior], set[str]]:
-    """Return each parameter's prior, and the patterns that won at least once."""
+) -> tuple[dict[str, Prior], dict[str, str]]:
+    """Return each parameter's prior, and the pattern that gave it, if one did."""
     known = {name: _known_as(block, name) for block in blocks for name in block.shapes}
     matches = {
         pattern: {
@@ -96,7 +101,7 @@ def _choose(
                 f"{suggest(pattern, labels)}"
             )
     chosen: dict[str, Prior] = {}
-    used = set()
+    winners = {}
     by_pattern = {str(pattern): prior for pattern, prior in priors.items()}
     for name in known:
         winner = next((pattern for pattern, names in matches.items() if name in names), None)
@@ -108,9 +113,8 @@ def _choose(
                 f"catch-all, such as '*': Isotropic(), '*': Point() or '*': Frozen()."
             )
         else:
-            chosen[name] = by_pattern[winner]
-            used.add(winner)
-    return chosen, used  # type: ignore[return-value]
+            chosen[name], winners[name] = by_pattern[winner], winner
+    return chosen, winners
 
 
 def _within(parameter: str, module: str) -> bool:

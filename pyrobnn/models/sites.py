@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-Role = Literal["weight", "expansion", "scale", "likelihood"]
+Role = Literal["weight", "factor", "expansion", "scale", "likelihood"]
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,14 @@ class Site:
         shape: The tensor's shape.
         entry: The distribution of one entry.
         role: What the site is for; a sampler may treat roles differently.
+        point: Whether VI keeps one value of it, as MAP would, in place of a distribution.
     """
 
     name: str
     shape: tuple[int, ...]
     entry: torch.distributions.Distribution
     role: Role = "weight"
+    point: bool = False
 
     @property
     def distribution(self) -> dist.Distribution:

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pyrobnn.data.inputs import Inputs, map_inputs, num_rows, take
 from pyrobnn.errors import IncompatibleError, SettingError
+from pyrobnn.network.factored import factor_names, takes_factors, through_factors
 
 
 class Network:
@@ -21,6 +22,9 @@ class Network:
     `torch.func.functional_call` does, less its per-call search of the module tree, which costs
     as much as a small network's forward pass. Each distinct (module, parameter) slot is listed
     once, so tied weights and reused layers work. The copy's own parameters need no gradient.
+
+    A matrix may be given as its factors, under `factor_names`. Plain linear and embedding layers
+    then compute through them, and the product is formed only for other code that reads it.
 
     Attributes:
         module: The copy. Parameters that a call leaves out keep its values.
@@ -40,14 +44,14 @@ class Network:
         names = {id(parameter): name for name, parameter in self.module.named_parameters()}
         if not names:
             raise IncompatibleError(f"{type(net).__name__} has no parameters to infer.")
-        self._slots: dict[str, list[tuple[dict[str, Any], str]]] = {}
+        self._slots: dict[str, list[tuple[nn.Module, str]]] = {}
         for module in self.module.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False
             for key, parameter in module._parameters.items():
                 if parameter is not None:
-                    slots = self._slots.setdefault(names[id(parameter)], [])
-                    slots.append((module._parameters, key))
+                    self._slots.setdefault(names[id(parameter)], []).append((module, key))
+        self._factor_names = {name: factor_names(name) for name in self._slots}
         self._recurrent = [m for m in self.module.modules() if isinstance(m, nn.RNNBase)]
         self._vectorizes = not self._recurrent
         fused = (nn.RNNBase, nn.MultiheadAttention)
@@ -70,14 +74,17 @@ class Network:
 
     def __call__(self, weights: Mapping[str, Tensor], x: Inputs) -> Tensor:
         """Return the output, of shape (rows, ...), with `weights` in place of the copy's own."""
-        replaced = []
+        replaced, layers = [], []
+        if not weights.keys() <= self._slots.keys():
+            weights, layers = self._take_factors(weights)
         try:
             for name, weight in weights.items():
-                for table, key in self._slots[name]:
+                for module, key in self._slots[name]:
+                    table = module._parameters
                     replaced.append((table, key, table[key]))
                     table[key] = weight
-            if self._fused:
-                with self._unfused():
+            if self._fused or layers:
+                with self._unfused(), through_factors(layers):
                     output = self._forward(x)
             else:
                 output = self._forward(x)
@@ -125,6 +132,20 @@ class Network:
             else own
             for key, own in self.module.state_dict(keep_vars=True).items()
         }
+
+    def _take_factors(
+        self, given: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Tensor], list[tuple[nn.Module, Tensor, Tensor]]]:
+        """Split off the layers that can compute through factors, and multiply out the rest."""
+        weights, layers = dict(given), []
+        for name, (first, second) in self._factor_names.items():
+            if first in weights:
+                a, b, owners = weights.pop(first), weights.pop(second), self._slots[name]
+                if all(takes_factors(*owner) for owner in owners):
+                    layers += [(module, a, b) for module, _ in owners]
+                else:
+                    weights[name] = a @ b.mT
+        return weights, layers
 
     def _forward(self, x: Inputs) -> Any:
         x = map_inputs(torch.clone, x)  # a first layer may work in place, on the caller's data

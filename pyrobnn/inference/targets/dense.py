@@ -6,12 +6,14 @@ arithmetic. Only stacks whose structure is certain from their classes come this 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pyrobnn.models.nets import MLP
 from pyrobnn.network import Network
+from pyrobnn.network.factored import factor_names
 
 _aten = torch.ops.aten
 
@@ -67,7 +69,8 @@ def dense_layers(network: Network) -> list[tuple[str, _Activation | None]] | Non
 class DenseStack:
     """The forward and backward pass of `dense_layers`, for one chain or for several at once.
 
-    Activations are held as (chains, features, rows), which suits narrow layers.
+    Activations are held as (chains, features, rows), which suits narrow layers. A weight that is
+    given as factors makes two layers, Bᵀ and then A.
 
     Args:
         layers: From `dense_layers`.
@@ -83,14 +86,19 @@ class DenseStack:
         gradients: Mapping[str, Tensor],
         chains: int,
     ) -> None:
-        self._chains, self._layers = chains, []
+        self._chains = chains
+        self._layers: list[tuple[Any, ...]] = []
         self._product: Callable[..., Tensor] = torch.mm if chains == 1 else torch.bmm
         lead = () if chains == 1 else (chains,)
         for prefix, activation in layers:
-            weight, bias = weights[f"{prefix}weight"], weights.get(f"{prefix}bias")
+            name, (a, b) = f"{prefix}weight", factor_names(f"{prefix}weight")
+            if a in weights:
+                name = a
+                self._layers.append((weights[b].mT, weights[b], None, None, gradients[b].mT, None))
+            weight, bias = weights[name], weights.get(f"{prefix}bias")
             weight = weight.expand(*lead, *weight.shape[-2:])
             column = None if bias is None else bias.unsqueeze(-1)
-            slopes = gradients.get(f"{prefix}weight"), gradients.get(f"{prefix}bias")
+            slopes = gradients.get(name), gradients.get(f"{prefix}bias")
             self._layers.append((weight, weight.mT, column, activation, *slopes))
         needed = [any(slope is not None for slope in layer[4:]) for layer in self._layers]
         self._first = needed.index(True) if any(needed) else len(needed)

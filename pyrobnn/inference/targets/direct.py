@@ -10,7 +10,8 @@ from torch.distributions import constraints
 from pyrobnn.data.rows import Batch, Rows
 from pyrobnn.inference.targets.base import Target
 from pyrobnn.inference.targets.gradients import DirectGradients
-from pyrobnn.models import BNN
+from pyrobnn.models import BNN, Site
+from pyrobnn.models.priors.scale_mixture import NormalMixture
 from pyrobnn.network import Layout
 
 
@@ -30,7 +31,10 @@ class DirectTarget(Target):
         num_data: The number of rows to scale the likelihood to, if not `len(rows)`.
 
     Attributes:
-        num_latent: How many entries of z belong to sites rather than to `Point()` weights.
+        num_latent: How many entries of z belong to sites that are not marked `point`. They
+            come first.
+        other_sites: The sites that are not normal.
+        mixture_sites: Those of them whose gradient is known in closed form.
         precision: The quadratic's diagonal, (size,).
         center: Its centre, (size,).
     """
@@ -49,8 +53,8 @@ class DirectTarget(Target):
         self.held, self.output = dict(held or {}), output
         own = [site for site in model.likelihood.sites(output) if site.name not in self.held]
         self.own_sites, self.sites = own, model.sites() + own
-        shapes = {site.name: site.shape for site in self.sites}
-        self.num_latent = Layout(shapes).size
+        shapes = {site.name: site.shape for site in sorted(self.sites, key=lambda s: s.point)}
+        self.num_latent = sum(math.prod(site.shape) for site in self.sites if not site.point)
         if points:
             weights = model.network.weights
             shapes |= {name: tuple(weights[name].shape) for name in model.point_names()}
@@ -71,14 +75,17 @@ class DirectTarget(Target):
                 entry = math.log(site.normal.scale) + 0.5 * math.log(math.tau)
                 self._constant += entry * (where.stop - where.start)
         self.other_sites = [site for site in self.sites if site.normal is None]
+        self.mixture_sites = [s for s in self.other_sites if isinstance(s.entry, NormalMixture)]
 
     def initial(self, weights: Mapping[str, Tensor], batch_size: int) -> Tensor:
         """Return the position of these weights, with the likelihood's sites fitted to a batch."""
-        values = {**weights, **self.model.initialize(weights)}
+        sites = self.model.initialize(weights)
+        values = {**weights, **sites}
         if self.own_sites:
             x, y = next(self.rows.shuffled(batch_size, torch.Generator().manual_seed(0)))
             with torch.no_grad():
-                output = self.model.network(weights, x)
+                points = {name: weights[name] for name in self.model.point_names()}
+                output = self.model.network({**weights, **self.model.weights(points | sites)}, x)
             values |= self.model.likelihood.initialize(
                 output, self.model.likelihood.align(output, y)
             )
@@ -92,13 +99,13 @@ class DirectTarget(Target):
         x, y = batch
         likelihood, output = (
             self.model.likelihood,
-            self.model.network(self.model.weights(values), x),
+            self.model.network(self.model.weights(values, factored=True), x),
         )
         entries = likelihood.log_prob(
             output, likelihood.align(output, y), self.own_values(values, 1)
         )
         potential = self.quadratic(position) - entries.sum() * (self.num_data / len(y))
-        return potential - self.other_log_prior(free, values) if self.other_sites else potential
+        return potential - self.log_prior(self.other_sites, free, values)
 
     def gradients(
         self,
@@ -107,18 +114,25 @@ class DirectTarget(Target):
         generators: Sequence[torch.Generator],
         *,
         quadratic: bool = True,
+        out: Tensor | None = None,
     ) -> DirectGradients:
-        """See `Target.gradients`. Without `quadratic`, the caller adds that part itself."""
-        return DirectGradients(self, position, batch_size or len(self.rows), generators, quadratic)
+        """See `Target.gradients`. Without `quadratic`, the caller adds that part itself.
+
+        `out` is the buffer to write each gradient into, if the caller has one.
+        """
+        size, out = batch_size or len(self.rows), torch.zeros_like(position) if out is None else out
+        return DirectGradients(self, position, size, generators, quadratic, out)
 
     def quadratic(self, position: Tensor) -> Tensor:
         """Return the normal sites' share of U, for positions of shape (*lead, size)."""
         return 0.5 * ((position - self.center).square() @ self.precision) + self._constant
 
-    def other_log_prior(self, free: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Tensor:
-        """Return the log density of the sites that are not normal, keeping leading axes."""
+    def log_prior(
+        self, sites: Sequence[Site], free: Mapping[str, Tensor], values: Mapping[str, Tensor]
+    ) -> Tensor | float:
+        """Return the log density of these sites in z, keeping leading axes."""
         terms = []
-        for site in self.other_sites:
+        for site in sites:
             value = values[site.name]
             entries = site.entry.log_prob(value)
             if site.name in self.transforms:
@@ -126,7 +140,7 @@ class DirectTarget(Target):
                     free[site.name], value
                 )
             terms.append(entries.reshape(*value.shape[: value.ndim - len(site.shape)], -1).sum(-1))
-        return torch.stack(terms).sum(0)
+        return torch.stack(terms).sum(0) if terms else 0.0
 
     def own_values(self, values: Mapping[str, Tensor], chains: int) -> dict[str, Tensor]:
         """Pick the likelihood's sites, lined up against an output that leads with any chains."""

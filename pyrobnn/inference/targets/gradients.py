@@ -1,15 +1,15 @@
 """The hot loop of every stochastic method: the gradient of a `DirectTarget`, batch after batch."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import ExpTransform
 
-from pyrobnn.data.inputs import Inputs, map_inputs
-from pyrobnn.data.rows import Batch, Rows
+from pyrobnn.data.inputs import Inputs
 from pyrobnn.inference.targets.dense import DenseStack, dense_layers
+from pyrobnn.models.priors.scale_mixture import NormalMixture
 
 if TYPE_CHECKING:
     from pyrobnn.inference.targets.direct import DirectTarget
@@ -22,6 +22,8 @@ class DirectGradients:
         prior_weight: A factor on the sites that are not normal, for VI's weighted KL.
     """
 
+    resumable = ("_batches",)
+
     def __init__(
         self,
         target: "DirectTarget",
@@ -29,15 +31,16 @@ class DirectGradients:
         batch_size: int,
         generators: Sequence[torch.Generator],
         quadratic: bool,
+        out: Tensor,
     ) -> None:
         self._target, self._position, self._quadratic = target, position, quadratic
-        self._chains, self._buffer = len(position), torch.zeros_like(position)
+        self._chains, self._buffer = len(position), out
         self.prior_weight = 1.0
         model, rows, single = target.model, target.rows, len(position) == 1
         self._views = target.layout.unflatten(position[0] if single else position)
         self._slopes = target.layout.unflatten(self._buffer[0] if single else self._buffer)
         self._leaves = {name: view.detach().requires_grad_() for name, view in self._views.items()}
-        weights = model.weights(self._leaves)
+        weights = model.weights(self._leaves, factored=True)
         plain = all(
             w is self._leaves.get(n) and n not in target.transforms for n, w in weights.items()
         )
@@ -49,18 +52,21 @@ class DirectGradients:
         self._scale = target.num_data / size
         self._split = not single and not (size == len(rows) and rows.in_memory)
         self._batches = (
-            _chain_batches(rows, size, generators)
+            rows.shuffled_together(size, generators)
             if self._split
             else rows.shuffled(size, generators[0])
         )
         self._other: Tensor | float = 0.0
+        self._mixtures = _mixture_runs(target, position, self._buffer)
+        by_hand = {site.name for site in target.mixture_sites}
+        self._autograd_sites = [site for site in target.other_sites if site.name not in by_hand]
         self._held: list[Tensor] = []
         self._assembled: dict[str, Tensor] = {}
 
         self._stack, x = None, next(rows.batches(1))[0] if rows.in_memory else None
         exponential = all(isinstance(move, ExpTransform) for move in target.transforms.values())
         layers = dense_layers(model.network) if isinstance(x, Tensor) and x.ndim == 2 else None
-        if layers and plain and exponential and not target.other_sites:
+        if layers and plain and exponential and not self._autograd_sites:
             self._stack = DenseStack(
                 layers, model.network.weights | self._views, self._slopes, self._chains
             )
@@ -89,6 +95,8 @@ class DirectGradients:
             self._by_autograd(x, y)
         else:
             self._by_hand(self._stack, x, y)
+        for entry, slope, value, scratch in self._mixtures:
+            entry.add_slope(slope, value, self.prior_weight, scratch)
         if self._quadratic:
             self._buffer.addcmul_(self._position, self._target.precision)
             if self._offset is not None:
@@ -100,10 +108,9 @@ class DirectGradients:
     def potential(self) -> Tensor:
         with torch.no_grad():
             entries = self._target.model.likelihood.log_prob(*self._last)
-        potential = (
-            -self._scale * entries.reshape(self._chains, -1).sum(1)
-            - self.prior_weight * self._other
-        )
+        mixtures = self._target.log_prior(self._target.mixture_sites, self._views, self._views)
+        potential = -self._scale * entries.reshape(self._chains, -1).sum(1)
+        potential = potential - self.prior_weight * (self._other + mixtures)
         return potential + self._target.quadratic(self._position) if self._quadratic else potential
 
     def _by_hand(self, stack: DenseStack, x: Inputs, y: Tensor) -> None:
@@ -125,7 +132,7 @@ class DirectGradients:
         with torch.enable_grad():
             if target.transforms:
                 values = values | {n: move(values[n]) for n, move in target.transforms.items()}
-            weights = self._weights or target.model.weights(values)
+            weights = self._weights or target.model.weights(values, factored=True)
             if self._stack is not None:
                 assert isinstance(x, Tensor)
                 for name, weight in weights.items():
@@ -136,7 +143,7 @@ class DirectGradients:
             else:
                 output = network.map(weights, x, split_x=self._split)
             own = target.own_values(values, self._chains)
-            other = target.other_log_prior(self._leaves, values) if target.other_sites else None
+            other = target.log_prior(self._autograd_sites, self._leaves, values)
         with torch.no_grad():
             self._last = (
                 output.detach(),
@@ -149,7 +156,7 @@ class DirectGradients:
             self._stack.backward(slope)
             pairs = [(weight, self._assembled_slopes[name]) for name, weight in weights.items()]
         pairs += [(own[s.name], own_slopes[s.name]) for s in target.own_sites]
-        if other is not None:
+        if isinstance(other, Tensor):
             pairs.append((other, torch.full_like(other, -self.prior_weight)))
             self._other = other.detach()
         roots, cotangents = zip(*pairs, strict=True)
@@ -165,9 +172,18 @@ class DirectGradients:
         return align(output[0], y.flatten(0, 1)).unflatten(0, y.shape[:2])
 
 
-def _chain_batches(rows: Rows, size: int, generators: Sequence[torch.Generator]) -> Iterator[Batch]:
-    """Yield each chain's own batch, stacked along a first axis."""
-    shape = (len(generators), size)
-    for indices in zip(*(rows.indices(size, generator) for generator in generators), strict=True):
-        x, y = rows.select(torch.cat(indices))
-        yield map_inputs(lambda part: part.unflatten(0, shape), x), y.unflatten(0, shape)
+def _mixture_runs(
+    target: "DirectTarget", position: Tensor, slope: Tensor
+) -> list[tuple[NormalMixture, Tensor, Tensor, Tensor]]:
+    """List the arguments of `add_slope` for each run of adjacent sites under one mixture."""
+    runs: list[tuple[Any, slice]] = []
+    for site in target.mixture_sites:
+        entry: Any = site.entry
+        where = target.layout.slices[site.name]
+        if runs and runs[-1][1].stop == where.start and runs[-1][0].components == entry.components:
+            where = slice(runs.pop()[1].start, where.stop)
+        runs.append((entry, where))
+    return [
+        (entry, slope[:, where], position[:, where], torch.empty_like(position[:, where]))
+        for entry, where in runs
+    ]

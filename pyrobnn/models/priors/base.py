@@ -23,6 +23,14 @@ class Prior(ABC):
 
     merges: ClassVar[bool] = False
 
+    def resolve(self, block: Block, weights: Mapping[str, Tensor], named: bool) -> "Prior":
+        """Settle what depends on the network's weights, or on a pattern naming the block."""
+        return self
+
+    def for_trained(self) -> "Prior":
+        """Return the prior for a fit whose start is trained, which `initialize` must then keep."""
+        return self
+
     @abstractmethod
     def sites(self, block: Block, like: Tensor) -> list[Site]:
         """Declare the block's sites, in the dtype and on the device of `like`."""
@@ -30,6 +38,10 @@ class Prior(ABC):
     def assemble(self, block: Block, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Compute the block's parameters from its sites' values, keeping any leading axes."""
         return {name: values[name] for name in block.shapes}
+
+    def factored(self, block: Block, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Like `assemble`, but a weight may come as two factors, which a `Network` also takes."""
+        return self.assemble(block, values)
 
     def initialize(self, block: Block, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return values of the sites that assemble to the block's parameters in `weights`."""
@@ -43,3 +55,7 @@ class Prior(ABC):
         """Say what this block gets, for `print(model)`."""
         arguments = declare(self)
         return f"{arguments.pop('type')}({', '.join(f'{k}={v}' for k, v in arguments.items())})"
+
+    def describe_bias(self, block: Block) -> str:
+        """Likewise, for the block's bias."""
+        return self.describe(block)
