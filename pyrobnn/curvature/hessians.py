@@ -51,6 +51,40 @@ class DiagonalHessian:
 
 
 @dataclass(frozen=True)
+class MatrixHessian:
+    """H_n given outright.
+
+    Attributes:
+        matrix: Maps the output to the matrices (N, K, K), or to their diagonals (N, K) if they have
+            no more.
+    """
+
+    matrix: Callable[[Tensor], Tensor]
+
+    def multiply(self, output: Tensor, v: Tensor) -> Tensor:
+        """Return H_n v for `v` of shape (V, N, *O)."""
+        return _times(self.matrix(output).to(output), v)
+
+    def root(self, output: Tensor) -> Tensor:
+        """Return one column for each of a row's K outputs: (K, N, *O)."""
+        size = math.prod(output.shape[1:])
+        eye = torch.eye(size, dtype=output.dtype, device=output.device)
+        return _times(self._root(output), eye.reshape(size, 1, *output.shape[1:]))
+
+    def sample(self, output: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+        """Return the root times columns of random signs."""
+        return _times(self._root(output), _signs(output, count, generator))
+
+    def _root(self, output: Tensor) -> Tensor:
+        matrix = self.matrix(output)
+        if matrix.ndim == 2:
+            return matrix.sqrt().to(output)
+        values, vectors = torch.linalg.eigh(matrix.nan_to_num(0, 0, 0))
+        broken = 0 * matrix.sum((1, 2), keepdim=True)  # passes NaN on, where `eigh` would raise
+        return (vectors * values.clamp_min(0).sqrt()[:, None] + broken).to(output)
+
+
+@dataclass(frozen=True)
 class SoftmaxHessian:
     """H_n = diag(p) − p pᵀ with p the softmax of the output, at each position on its own.
 
@@ -116,6 +150,13 @@ class SoftmaxHessian:
 
     def _from_end(self, output: Tensor) -> int:
         return self.class_dim - output.ndim if self.class_dim >= 0 else self.class_dim
+
+
+def _times(matrix: Tensor, v: Tensor) -> Tensor:
+    """Multiply columns (V, N or 1, *O) by each row's matrix or diagonal."""
+    flat = v.reshape(*v.shape[:2], -1)
+    product = matrix * flat if matrix.ndim == 2 else (matrix @ flat[..., None])[..., 0]
+    return product.reshape(*product.shape[:2], *v.shape[2:])
 
 
 def _signs(output: Tensor, count: int, generator: torch.Generator | None) -> Tensor:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pyrobnn.data import words
 from pyrobnn.errors import DataError, warn
 from pyrobnn.settings import suggest
 
@@ -30,7 +31,8 @@ class Column:
     Attributes:
         name: The name in the training table.
         kind: "number"; "category", an indicator each; "date", days since 1970 with a sine and
-            a cosine for each of `cycles`; or "ignored", for `reason`.
+            a cosine for each of `cycles`; "words", a text as `max_tokens` whole numbers, with
+            `categories` as the vocabulary; or "ignored", for `reason`.
         flags_gaps: Whether a last feature marks gaps, as it does if the training rows had any.
     """
 
@@ -42,6 +44,7 @@ class Column:
     cycles: tuple[str, ...] = ()
     flags_gaps: bool = False
     reason: str = ""
+    max_tokens: int = 0
 
     @classmethod
     def learn(cls, name: str, values: Series) -> Column:
@@ -73,10 +76,12 @@ class Column:
     @property
     def num_features(self) -> int:
         """The width of `features`."""
-        return len(self.shifts) + self.flags_gaps
+        return self.max_tokens or len(self.shifts) + self.flags_gaps
 
     def features(self, values: Series) -> np.ndarray:
-        """Return the float64 features, (N, num_features)."""
+        """Return the features, (N, num_features): float64, or int64 for words."""
+        if self.kind == "words":
+            return words.encode(values.astype(str).tolist(), self.categories, self.max_tokens)
         features = np.nan_to_num((self._raw(values) - self.shifts) / self.scales)
         return np.column_stack([features, values.isna()]) if self.flags_gaps else features
 
@@ -84,6 +89,8 @@ class Column:
         """Say in a few words how the column is read."""
         if self.kind == "ignored":
             return f"ignored, as {self.reason}"
+        if self.kind == "words":
+            return f"read as up to {self.max_tokens} words, of {len(self.categories):,} known ones"
         text = f"read as {self.kind}s"
         if self.kind == "category":
             text = f"read as {len(self.categories)} categories ({listing(self.categories)})"

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Size = tuple[float, float]
 
+_MOST_BINS = 1000
+
 
 @functools.cache
 def arviz() -> Any:
@@ -117,10 +119,15 @@ def plot_compare(table: pd.DataFrame, size: Size) -> tuple[Axes, Array]:
 def plot_predictive(observed: Array, replicated: Array, color: str, size: Size) -> Axes:
     """Draw ArviZ's posterior-predictive check of (value,) against (draw, value).
 
-    Floats get densities. Integers get histograms in which class k spans [k, k + 1).
+    Floats get densities. Integers get histograms in which class k spans [k, k + 1), unless they
+    run into thousands.
     """
     import xarray as xr
 
+    if observed.dtype.kind == "i":  # one wild count would ask for a bin for each number below it
+        replicated = replicated.clip(None, max(_MOST_BINS, 2 * int(observed.max())))
+        if replicated.max() > _MOST_BINS:
+            observed, replicated = observed.astype(float), replicated.astype(float)
     data = container(
         {
             "posterior_predictive": _dataset({"y": replicated[None]}),

@@ -103,7 +103,11 @@ def collect(
         probed = as_array(outputs[:, :, torch.from_numpy(inside - start * per_row)])
         prediction = _log_odds(probed) if post.task == "classification" else probed[..., 0]
         replicated = replicated.reshape(chains, -1, len(chunk), *observed.shape[1:])
-        parts.append((prediction, log_likelihood, _compact(replicated, post.task)))
+        if draws.ignore_index is not None:
+            ignored = _take(y, chunk).to(replicated) == draws.ignore_index
+            replicated = replicated.masked_fill(ignored, draws.ignore_index)
+        whole = draws.noise is None or bool(draws.components and draws.components.is_discrete)
+        parts.append((prediction, log_likelihood, _compact(replicated, whole)))
         start += len(chunk)
         size = max(1, _CHUNK_ELEMENTS * len(chunk) // (draws.outputs.numel() * repeats))
 
@@ -115,7 +119,7 @@ def collect(
     )
     return Draws(
         rows=rows,
-        observed=_compact(observed, post.task),
+        observed=_compact(observed, whole),
         probe_rows=rows[probes // per_row],
         prediction=repeated(predictions),
         log_likelihood=repeated(log_likelihoods),
@@ -133,9 +137,14 @@ def _take(x: Any, rows: Array) -> Any:
     return x.iloc[rows] if hasattr(x, "iloc") else np.asarray(x)[rows]
 
 
-def _compact(targets: torch.Tensor, task: str) -> Array:
-    array = as_array(targets)
-    return array.astype(np.int32) if task == "classification" else array.astype(np.float64)
+def _compact(targets: torch.Tensor, whole: bool) -> Array:
+    """Return labels and counts as integers, with a wild draw's counts cut to what they hold."""
+    array = as_array(targets).astype(np.float64, copy=False)
+    if not whole:
+        return array
+    largest = 2.0**62
+    array = np.nan_to_num(array, nan=largest).clip(-largest, largest)
+    return array.astype(np.int32 if np.abs(array).max() < 2**31 else np.int64)
 
 
 def _log_odds(logits: Array) -> Array:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pyrobnn.diagnostics import metrics
 from pyrobnn.diagnostics.metrics import Array, Reliability, as_array
-from pyrobnn.errors import SettingError
+from pyrobnn.diagnostics.selective import Errors
+from pyrobnn.errors import DataError, SettingError
 from pyrobnn.posterior import ClassificationPrediction, Posterior
 from pyrobnn.posterior.base import Prediction
 
@@ -24,6 +25,7 @@ class Scores:
         summary: The scores that `evaluate` returns.
         log_score: The log predictive probability or density of each row.
         doubt: Per-row measures of uncertainty, by name.
+        errors: Each point prediction's actual and expected loss; measured along with `doubt`.
         reliability: For classification, accuracy against confidence.
         ranks: For regression, the predictive CDF at each target; uniform if calibrated.
     """
@@ -31,6 +33,7 @@ class Scores:
     summary: dict[str, float]
     log_score: Array
     doubt: dict[str, Array]
+    errors: Errors | None = None
     reliability: Reliability | None = None
     ranks: Array | None = None
 
@@ -45,47 +48,68 @@ class Tally:
     """Pools the scores of successive runs of rows, in memory that does not grow with them."""
 
     def __init__(self) -> None:
-        self._rows = 0
+        self._sizes: dict[str, float] = {}
         self._sums: dict[str, float] = {}
         self._bins: Reliability | None = None
 
     def add(self, scores: Scores) -> None:
         """Count one more run."""
         rows = len(scores.log_score)
-        self._rows += rows
+        labels = rows if scores.reliability is None else float(scores.reliability.count.sum())
         for key, value in scores.summary.items():
-            self._sums[key] = self._sums.get(key, 0) + rows * (value**2 if key == "rmse" else value)
+            size = rows if key == "nll" else labels
+            self._sums[key] = self._sums.get(key, 0) + size * (value**2 if key == "rmse" else value)
+            self._sizes[key] = self._sizes.get(key, 0) + size
         if scores.reliability is not None:
             self._bins = self._bins + scores.reliability if self._bins else scores.reliability
 
     def summary(self) -> dict[str, float]:
         """Return the scores of all runs together."""
-        means = {key: total / self._rows for key, total in self._sums.items()}
+        means = {key: total / self._sizes[key] for key, total in self._sums.items()}
         return means | ({"ece": self._bins.ece} if self._bins else {"rmse": means["rmse"] ** 0.5})
 
 
 def evaluate(
-    post: Posterior, data: Any, *, num_samples: int | None = None, seed: int = 0
+    post: Posterior,
+    data: Any,
+    *,
+    level: float = LEVEL,
+    num_samples: int | None = None,
+    seed: int = 0,
 ) -> dict[str, float]:
     """Score the posterior predictive on labelled rows.
 
     Args:
         post: A fitted posterior.
         data: (x, y), a `Dataset` or a `DataLoader`.
+        level: The probability of the central intervals.
         num_samples: Passed to `post.predict`, as is `seed`.
 
     Returns:
         "nll", the mean over rows of −log p(y | x), in which a row's outputs or pixels count
         jointly. Then, as means over every output or pixel: "rmse", "crps", and the "coverage"
-        and "width" of central 90% intervals; or "accuracy", "brier", "ece" and, where the
-        prediction averages draws, their "ambiguity".
+        and "width" of the intervals; or "accuracy", "brier", "ece", for two classes that both
+        occur "auroc" and, where the prediction averages draws, their "ambiguity". Ignored labels
+        count nowhere, and class weights play no part. An interval of counts has whole ends, so
+        it covers more than `level`.
     """
     check_posterior(post)
     x, y = post.observed(data)
     prediction = post.predict(x, num_samples=num_samples, seed=seed)
-    summary = score(prediction, y, with_doubt=False).summary
-    if post.task == "classification" and (ambiguity := prediction.ambiguity) is not None:
-        summary["ambiguity"] = float(as_array(ambiguity).mean())
+    summary = score(prediction, y, level=level, with_doubt=False).summary
+    if post.task != "classification":
+        return summary
+    labels = as_array(prediction.labels(y))
+    counted = labels != prediction.ignore_index
+    if prediction.components.shape[-1] == 2:
+        odds, positive = (
+            np.diff(as_array(prediction.log_probs))[counted][:, 0],
+            labels[counted] == 1,
+        )
+        if positive.any() and not positive.all():
+            summary["auroc"] = metrics.auroc(odds[~positive], odds[positive])
+    if (ambiguity := prediction.ambiguity) is not None:
+        summary["ambiguity"] = float(as_array(ambiguity)[counted].mean())
     return summary
 
 
@@ -112,28 +136,50 @@ def evaluate_ood(
     return detection(inside, outside)
 
 
-def score(prediction: Prediction, y: Any, *, with_doubt: bool = True) -> Scores:
+def score(
+    prediction: Prediction, y: Any, *, level: float = LEVEL, with_doubt: bool = True
+) -> Scores:
     """Score a prediction against numeric targets."""
     doubts = doubt(prediction) if with_doubt else {}
     log_score = as_array(prediction.log_prob(y))
+    errors = Errors.of(prediction, y) if with_doubt else None
     summary = {"nll": float(-log_score.mean())}
     if isinstance(prediction, ClassificationPrediction):
         probs, labels = np.exp(as_array(prediction.log_probs)), as_array(prediction.labels(y))
+        counted = labels != prediction.ignore_index
+        probs, labels = probs[counted], labels[counted]
+        if not len(labels):
+            raise DataError(f"Every label is {prediction.ignore_index}, so none can be scored.")
+        if errors is not None and not counted.all():
+            errors = _without_ignored(errors, counted.reshape(len(counted), -1))
         bins = metrics.reliability(probs, labels)
         summary["accuracy"] = metrics.accuracy(probs, labels)
         summary["brier"] = metrics.brier(probs, labels)
         summary["ece"] = bins.ece
-        return Scores(summary, log_score, doubts, reliability=bins)
+        return Scores(summary, log_score, doubts, errors, reliability=bins)
     mean = as_array(prediction.mean)
     # `log_prob` has checked the shapes, so this can only reconcile (N,) with (N, 1).
     target = as_array(y).reshape(mean.shape)
-    low, high = map(as_array, prediction.interval(LEVEL))
+    low, high = map(as_array, prediction.interval(level))
     summary["rmse"] = metrics.rmse(mean, target)
     summary["crps"] = float(as_array(prediction.crps(y)).mean())
     summary["coverage"] = metrics.coverage(low, high, target)
     summary["width"] = float((high - low).mean())
     ranks = as_array(prediction.cdf(y)).reshape(-1)
-    return Scores(summary, log_score, doubts, ranks=ranks)
+    if prediction.is_discrete:  # a count's rank is uniform only once it is spread over its step
+        steps = ranks - as_array(prediction.cdf(target - 1.0)).reshape(-1)
+        ranks = ranks - steps * np.random.default_rng(0).random(len(ranks))
+    return Scores(summary, log_score, doubts, errors, ranks=ranks)
+
+
+def _without_ignored(errors: Errors, counted: Array) -> Errors:
+    """Give each ignored position the mean loss of its row, or of all rows if it has no other."""
+
+    def filled(losses: Array) -> Array:
+        means = np.ma.masked_array(losses, ~counted).mean(1, keepdims=True)
+        return np.where(counted, losses, means.filled(losses[counted].mean()))
+
+    return replace(errors, actual=filled(errors.actual), expected=filled(errors.expected))
 
 
 def doubt(prediction: Prediction) -> dict[str, Array]:

@@ -1,17 +1,33 @@
 """Checks of a model against its data, made before any training."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
 from pyrobnn.data.inputs import Inputs, check_finite, named_parts, num_rows, take
+from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, IncompatibleError
 from pyrobnn.models import BNN, Frozen
 from pyrobnn.models.likelihoods.base import is_counted
+from pyrobnn.models.likelihoods.own import check_own
 from pyrobnn.network.indices import check_indices
 from pyrobnn.network.probe import Probe, probe
 
 _OFF_SCALE = 20.0
+
+
+def in_network_units(
+    model: BNN, preprocessing: Preprocessing | None
+) -> tuple[BNN, Preprocessing | None]:
+    """Standardise a given noise along with the target, or leave a target such as a count alone."""
+    if preprocessing is None:
+        return model, None
+    if not model.likelihood.standardizes:
+        return model, replace(preprocessing, target_shift=0.0, target_scale=1.0)
+    likelihood = model.likelihood.in_units_of(preprocessing.target_scale)
+    return model.replace(likelihood=likelihood), preprocessing
 
 
 def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
@@ -27,6 +43,7 @@ def bind(model: BNN, rows: Rows) -> tuple[BNN, Probe, int]:
     first = next(rows.batches(2))
     check_indices(model.network, first[0])
     model, found = model.bind(*first)
+    check_own(model.likelihood, found.output, first[1])
     total = check_rows(model, rows)
     targets = (y for _, y in rows.batches(rows.pass_size()))
     model.likelihood = model.likelihood.settle(found.output, targets)
@@ -64,7 +81,7 @@ def scale_warnings(model: BNN, rows: Rows) -> list[str]:
     if not any(getattr(prior, "scale", 0) is None for prior in model.plan.values()):
         return []
     x, y = next(rows.batches(rows.pass_size()))
-    parts = named_parts(x) | ({"y": y.double()} if model.likelihood.task == "regression" else {})
+    parts = named_parts(x) | ({"y": y.double()} if model.likelihood.standardizes else {})
     sizes = {
         name: float(part[:: max(1, len(part) // 1000)].square().mean().sqrt())
         for name, part in parts.items()

@@ -31,7 +31,7 @@ def monte_carlo(
     rows, classes = mean.shape
     contrasts = _contrasts(classes, covariance.device)
     reduced = contrasts.T @ covariance.double() @ contrasts
-    root = (contrasts @ _root(reduced, covariance)).to(mean.dtype)
+    root = (contrasts @ jittered_root(reduced, covariance)).to(mean.dtype)
     mean = mean - mean.detach().mean(-1, keepdim=True)
     engine = torch.quasirandom.SobolEngine(classes - 1, True, seeds.derive(seed, "link"))
 
@@ -40,7 +40,7 @@ def monte_carlo(
     active, drawn = torch.arange(rows, device=mean.device), 0
     while len(active):
         size = num_samples or max(drawn, _ROUND)
-        noise = _noise(engine, size).to(mean)
+        noise = normal_points(engine, size).to(mean)
         step = max(1, _chunk(mean) // (size * classes))
         parts = [_sums(mean[some], root[some], noise) for some in active.split(step)]
         new_log_sum, new_squares, new_entropies = map(torch.cat, zip(*parts, strict=True))
@@ -65,8 +65,8 @@ def spread_cost(mean: Tensor, covariance: Tensor) -> Tensor:
     small covariance S it tends to tr(HS) / 2, with H the softmax's Hessian at the mean.
     """
     contrasts = _contrasts(mean.shape[-1], covariance.device)
-    root = contrasts @ _root(contrasts.T @ covariance.double() @ contrasts, covariance)
-    noise = _noise(torch.quasirandom.SobolEngine(root.shape[-1], True, 0), 256).to(root)
+    root = contrasts @ jittered_root(contrasts.T @ covariance.double() @ contrasts, covariance)
+    noise = normal_points(torch.quasirandom.SobolEngine(root.shape[-1], True, 0), 256).to(root)
     step, costs = max(1, _chunk(mean) // (256 * mean.shape[-1])), []
     for some, roots in zip(mean.double().split(step), root.split(step), strict=True):
         offsets = roots @ noise
@@ -144,7 +144,7 @@ def _chunk(like: Tensor) -> int:
     return 2**19 if like.device.type == "cpu" else 2**26
 
 
-def _noise(engine: torch.quasirandom.SobolEngine, size: int) -> Tensor:
+def normal_points(engine: torch.quasirandom.SobolEngine, size: int) -> Tensor:
     """Return the next standard normal points and their negatives, (dimension, size)."""
     uniform = engine.draw(-(-size // 2), dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
     half = torch.special.ndtri(uniform)
@@ -172,7 +172,7 @@ def _contrasts(classes: int, device: torch.device) -> Tensor:
     return ((index < k).double() - k * (index == k)) / (k * (k + 1)).sqrt()
 
 
-def _root(reduced: Tensor, covariance: Tensor) -> Tensor:
+def jittered_root(reduced: Tensor, covariance: Tensor) -> Tensor:
     """A Cholesky factor, with just enough jitter to cover the rounding in `covariance`."""
     size = covariance.detach().diagonal(dim1=-2, dim2=-1).double().abs().amax(-1)
     jitter = size * torch.finfo(covariance.dtype).eps + 1e-30

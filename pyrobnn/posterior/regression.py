@@ -25,6 +25,12 @@ def aligned(y: Any, like: Tensor) -> Tensor:
     return reshape_targets(targets, tuple(like.shape[1:]), like)
 
 
+def check_share(label: str, value: float) -> None:
+    """Raise unless `value` lies strictly between 0 and 1."""
+    if not 0 < value < 1:
+        raise SettingError(f"{label} must lie between 0 and 1, not {value!r}.")
+
+
 @dataclass(frozen=True, repr=False)
 class RegressionPrediction:
     """y ~ Σ_s w_s N(loc_s, covariance_s + noise_s²), row by row.
@@ -43,6 +49,7 @@ class RegressionPrediction:
     noise: Tensor
     weights: Tensor
     covariance: Tensor | None = None
+    is_discrete = False
 
     def __repr__(self) -> str:
         return f"RegressionPrediction(shape={tuple(self.loc.shape[1:])})"
@@ -90,8 +97,7 @@ class RegressionPrediction:
 
     def quantile(self, q: float) -> Tensor:
         """Return the value below which a new observation falls with probability `q`."""
-        if not 0 < q < 1:
-            raise SettingError(f"A quantile must lie between 0 and 1, not {q!r}.")
+        check_share("A quantile", q)
         loc, scale, weights = self.loc.double(), self._scale.double(), self.weights.double()
         own = loc + scale * torch.special.ndtri(loc.new_tensor(q))
         if len(own) == 1:
@@ -111,8 +117,7 @@ class RegressionPrediction:
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the ends of the central interval that holds a new observation with `level`."""
-        if not 0 < level < 1:
-            raise SettingError(f"An interval's level must lie between 0 and 1, not {level!r}.")
+        check_share("An interval's level", level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def crps(self, y: Any) -> Tensor:

@@ -16,7 +16,10 @@ from pyrobnn.data.splits import Split
 from pyrobnn.errors import PyroBNNError
 from pyrobnn.study.results import Results
 
-_SCORES = ("nll", "rmse", "crps", "coverage", "accuracy", "brier", "ece", "seconds")
+_SCORES = (
+    *("nll", "rmse", "persistence_rmse", "crps", "coverage", "accuracy", "auroc", "brier", "ece"),
+    *("parameters", "kl_weight", "seconds"),
+)
 
 
 def say(text: str, *, result: bool = False) -> None:
@@ -78,7 +81,7 @@ def show_results(results: Results) -> None:
         for name, table in summary.groupby("data", sort=False) if len(summary) else ():
             varies = test == "ood" or table[test].any()
             labels = ["model", "method", *([test] if varies else []), "runs"]
-            scores = [c for c in table if re.fullmatch("auroc.*(?<!_se)", c)] or _SCORES
+            scores = [c for c in table if re.fullmatch("auroc_.*(?<!_se)", c)] or _SCORES
             show_scores(f"{name}: mean ± standard error", table, labels, scores)
 
 

@@ -4,24 +4,37 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, Literal
 
+import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn.curvature.hessians import OutputHessian
+from pyrobnn.curvature.hessians import MatrixHessian, OutputHessian
 from pyrobnn.errors import DataError
+from pyrobnn.models.likelihoods.fisher import fisher
+from pyrobnn.models.likelihoods.summaries import cumulative
 from pyrobnn.models.sites import Site
 
 
 class Likelihood(ABC):
     """The distribution of targets given a network's output. Subclasses are frozen dataclasses.
 
-    `output` has shape (rows, ...). `distribution`, `log_prob`, `logits` and `scale` also take
-    leading axes for draws or chains, against which `values`, the likelihood's own sites, are
-    made to broadcast. They work entry by entry; a row's entries are independent.
+    `distribution` is all that one needs. Add `sites` for parameters to learn, `target_shape` if a
+    target takes several outputs, and `cdf` if the distribution has none. The other methods follow
+    from those, and are overridden only for speed.
+
+    `output` has shape (rows, ...). `distribution`, `log_prob`, `cdf` and `logits` also take leading
+    axes for draws or chains, against which `values`, the likelihood's own sites, are made to
+    broadcast. A row's entries are independent. Where output and targets have one shape, each
+    entry depends on its own output alone.
+
+    Attributes:
+        standardizes: Whether table preprocessing may shift and scale the targets. That suits noise
+            that is added to a mean, and not counts or other targets with a bounded range.
     """
 
-    task: ClassVar[Literal["regression", "classification"]]
+    task: ClassVar[Literal["regression", "classification"]] = "regression"
+    standardizes: ClassVar[bool] = False
     ignore_index: int | None = None
 
     def resolve(self, output: Tensor, y: Tensor | None) -> "Likelihood":
@@ -38,7 +51,41 @@ class Likelihood(ABC):
 
     def initialize(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Return values of those sites that suit this output and these aligned targets."""
-        return {}
+        sites = self.sites(output)
+        if not sites:
+            return {}
+        dtype, output, y = output.dtype, output.detach().double(), y.double()
+        free = [output.new_zeros(site.shape, requires_grad=True) for site in sites]
+        search = torch.optim.LBFGS(free, max_iter=30, line_search_fn="strong_wolfe")
+
+        def values() -> dict[str, Tensor]:
+            return {s.name: s.transform(part) for s, part in zip(sites, free, strict=True)}
+
+        def loss() -> Tensor:
+            search.zero_grad()
+            own = values()
+            total = self.log_prob(output, y, own).sum()
+            for site, part in zip(sites, free, strict=True):
+                volume = site.transform.log_abs_det_jacobian(part, own[site.name])
+                total = total + (site.entry.log_prob(own[site.name]) + volume).sum()
+            mean = -total / y.numel()
+            mean.backward()
+            return mean
+
+        search.step(loss)
+        return {name: value.detach().to(dtype) for name, value in values().items()}
+
+    def typical_values(self, output: Tensor) -> dict[str, Tensor]:
+        """Return values of the sites that are allowed, for trials where any will do."""
+        return {s.name: s.transform(output.new_zeros(s.shape)) for s in self.sites(output)}
+
+    def holding(self, values: Mapping[str, Tensor]) -> "Likelihood":
+        """Return a copy with the noise scale in `values` given, if it has one to give."""
+        return self
+
+    def in_units_of(self, scale: float) -> "Likelihood":
+        """Return a copy for targets that are divided by `scale`, if it `standardizes`."""
+        return self
 
     def target_shape(self, output: Tensor) -> tuple[int, ...]:
         """Return the shape of one row of aligned targets."""
@@ -50,7 +97,10 @@ class Likelihood(ABC):
 
     def check(self, output: Tensor, y: Tensor, first_row: int = 0) -> None:
         """Raise `DataError` if a target is impossible. `y` is as the user gave it."""
-        self.align(output, y)
+        y = self.align(output, y)
+        with pyro.validation_enabled(False):
+            support = self.distribution(output[:1], self.typical_values(output)).support
+        refuse_targets(y, ~support.check(y), first_row, f"{self} allows only {support}")
 
     @abstractmethod
     def distribution(self, output: Tensor, values: Mapping[str, Tensor]) -> dist.Distribution:
@@ -59,6 +109,10 @@ class Likelihood(ABC):
     def log_prob(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         """Return `distribution(...).log_prob(y)`; subclasses skip building the distribution."""
         return self.distribution(output, values).log_prob(y)
+
+    def cdf(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        """For regression, return each entry's P(Y ≤ y), where `y` may be any real number."""
+        return cumulative(self.distribution(output, values), y)
 
     def gradient(
         self, output: Tensor, y: Tensor, values: Mapping[str, Tensor], weight: float
@@ -71,9 +125,23 @@ class Likelihood(ABC):
         first, *rest = torch.autograd.grad(loss, [output, *leaves.values()])
         return first, dict(zip(leaves, rest, strict=True))
 
-    @abstractmethod
     def hessian(self, values: Mapping[str, Tensor]) -> OutputHessian:
-        """Return the Hessian of the negative log-likelihood with respect to the output."""
+        """Return the Fisher information: the expected Hessian of -log_prob in the output."""
+        precise = {name: value.detach().double() for name, value in values.items()}
+
+        def information(output: Tensor) -> Tensor:
+            diagonal = self.target_shape(output) == output.shape[1:]
+            found = fisher(lambda some: self.distribution(some, precise), output, diagonal=diagonal)
+            return found.reshape(len(output), -1) if diagonal else found
+
+        return MatrixHessian(information)
+
+    def misfit(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor | None:
+        """If `values` are noise scales, return each entry's 1 + ∂ log_prob / ∂ log scale.
+
+        That is the squared standardised residual under normal noise. Laplace tunes the noise by it.
+        """
+        return None
 
     def logits(self, output: Tensor) -> Tensor:
         """For classification, return the logits with the classes on the last axis."""
@@ -98,6 +166,15 @@ def reshape_targets(y: Tensor, shape: tuple[int, ...], output: Tensor) -> Tensor
             f"shape {_show(shape)}, but y has shape {_show(y.shape[1:])}."
         )
     return y.reshape(len(y), *shape)
+
+
+def refuse_targets(y: Tensor, wrong: Tensor, first_row: int, reason: str) -> None:
+    """Raise `DataError` naming the first row with a `wrong` target."""
+    if len(bad := wrong.nonzero()):
+        raise DataError(
+            f"y has the value {y[tuple(bad[0])].item():g} in row {first_row + int(bad[0, 0])} "
+            f"(counting from 0), but {reason}."
+        )
 
 
 def is_counted(y: Tensor, ignore_index: int | None) -> Tensor:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -18,6 +19,8 @@ NOISE = "noise_scale"
 LOG_NOISE_MEAN, LOG_NOISE_SCALE = -1.0, 2.0
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
+Scale: TypeAlias = float | tuple[float, ...] | None
+
 
 @dataclass(frozen=True)
 class Gaussian(Likelihood):
@@ -29,31 +32,18 @@ class Gaussian(Likelihood):
             95% between 0.007 and 19. An (N, K) output then has K scales, and any other has one.
     """
 
-    scale: float | tuple[float, ...] | None = None
-    task = "regression"
+    scale: Scale = None
+    standardizes = True
 
     def __post_init__(self) -> None:
-        scale = self.scale.tolist() if hasattr(self.scale, "tolist") else self.scale  # type: ignore[union-attr]
-        object.__setattr__(self, "scale", tuple(scale) if isinstance(scale, list) else scale)
-        if self.scale is not None:
-            for number in self.scale if isinstance(self.scale, tuple) else [self.scale]:
-                check_positive("Gaussian(scale=...)", number)
+        object.__setattr__(self, "scale", as_scale(self.scale, "Gaussian"))
 
     def resolve(self, output: Tensor, y: Tensor | None) -> "Gaussian":
-        if isinstance(self.scale, tuple) and len(self.scale) not in (1, _num_scales(output)):
-            raise DataError(
-                f"Gaussian got {len(self.scale)} noise scales for an output of shape "
-                f"{tuple(output.shape)}; give one, or one per column."
-            )
+        check_scales(self.scale, output, "Gaussian")
         return self
 
     def sites(self, output: Tensor) -> list[Site]:
-        if self.scale is not None:
-            return []
-        prior = dist.LogNormal(
-            output.new_tensor(LOG_NOISE_MEAN), output.new_tensor(LOG_NOISE_SCALE)
-        )
-        return [Site(NOISE, (_num_scales(output),), prior, "likelihood")]
+        return noise_sites(output) if self.scale is None else []
 
     def initialize(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         if self.scale is not None:
@@ -61,7 +51,14 @@ class Gaussian(Likelihood):
         squares = (y - output).square().reshape(-1, _num_scales(output))
         return {NOISE: squares.mean(0).sqrt().clamp_min(1e-6)}
 
+    def holding(self, values: Mapping[str, Tensor]) -> "Gaussian":
+        return replace(self, scale=values[NOISE].tolist()) if NOISE in values else self
+
+    def in_units_of(self, scale: float) -> "Gaussian":
+        return self if self.scale is None else replace(self, scale=divided(self.scale, scale))
+
     def noise(self, output: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        """Return the noise's standard deviation, which broadcasts to `output`."""
         return values[NOISE] if self.scale is None else output.new_tensor(self.scale)
 
     def distribution(self, output: Tensor, values: Mapping[str, Tensor]) -> dist.Distribution:
@@ -83,6 +80,39 @@ class Gaussian(Likelihood):
 
     def hessian(self, values: Mapping[str, Tensor]) -> DiagonalHessian:
         return DiagonalHessian(lambda output: self.noise(output, values) ** -2)
+
+    def misfit(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor | None:
+        return ((y - output) / values[NOISE]).square() if NOISE in values else None
+
+
+def as_scale(given: Any, owner: str) -> Scale:
+    """Check a noise scale, or several, and return it as a number or a tuple."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    scale = tuple(given) if isinstance(given, list) else given
+    if scale is not None:
+        for number in scale if isinstance(scale, tuple) else [scale]:
+            check_positive(f"{owner}(scale=...)", number)
+    return scale
+
+
+def check_scales(scale: Scale, output: Tensor, owner: str) -> None:
+    """Raise unless there is one scale, or one for each column of the output."""
+    if isinstance(scale, tuple) and len(scale) not in (1, _num_scales(output)):
+        raise DataError(
+            f"{owner} got {len(scale)} noise scales for an output of shape "
+            f"{tuple(output.shape)}; give one, or one per column."
+        )
+
+
+def divided(scale: float | tuple[float, ...], unit: float) -> tuple[float, ...]:
+    """Return the scales in multiples of `unit`."""
+    return tuple(number / unit for number in (scale if isinstance(scale, tuple) else (scale,)))
+
+
+def noise_sites(output: Tensor) -> list[Site]:
+    """Declare the noise scales of an output."""
+    prior = dist.LogNormal(output.new_tensor(LOG_NOISE_MEAN), output.new_tensor(LOG_NOISE_SCALE))
+    return [Site(NOISE, (_num_scales(output),), prior, "likelihood")]
 
 
 def _num_scales(output: Tensor) -> int:

@@ -1,0 +1,91 @@
+"""A trial of a likelihood that the user wrote, so that its faults show before any training."""
+
+import dataclasses
+import json
+
+import torch
+from torch import Tensor
+
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.models.likelihoods import LIKELIHOODS, Bernoulli, Categorical, Likelihood
+from pyrobnn.models.likelihoods.summaries import moments
+from pyrobnn.settings import declare
+
+_COPIES = 7  # a length that a real axis is unlikely to share
+
+
+@torch.no_grad()
+def check_own(likelihood: Likelihood, output: Tensor, y: Tensor) -> None:
+    """Raise `IncompatibleError` unless the likelihood can be fitted, predicted with and saved."""
+    if type(likelihood) in LIKELIHOODS.values():
+        return
+    fault = _declaration_fault(likelihood) or _site_fault(likelihood, output)
+    if fault := fault or _distribution_fault(likelihood, output, y):
+        raise IncompatibleError(f"The likelihood {type(likelihood).__name__} {fault}.")
+
+
+def _declaration_fault(likelihood: Likelihood) -> str | None:
+    if type(likelihood).__name__ in LIKELIHOODS:
+        return "would load as the built-in one of that name; rename it"
+    if not dataclasses.is_dataclass(likelihood):
+        return "must be a @dataclass(frozen=True), so that its settings can be saved"
+    if loose := vars(likelihood).keys() - {field.name for field in dataclasses.fields(likelihood)}:
+        return f"has the attribute {min(loose)!r}, which would not be saved; make it a field"
+    try:
+        json.dumps(declare(likelihood))
+    except TypeError as error:
+        return f"has a field that cannot be saved ({error}); use numbers, text and lists"
+    if likelihood.task != "regression" and not isinstance(likelihood, Categorical | Bernoulli):
+        return (
+            "sets its own task. Leave that out: a distribution over the labels 0 to K - 1 is "
+            "fitted as it is, and `log_prob` gives each label's probability"
+        )
+    return None
+
+
+def _site_fault(likelihood: Likelihood, output: Tensor) -> str | None:
+    for site in likelihood.sites(output):
+        if site.role != "likelihood" or len(site.shape) != 1:
+            return (
+                f"must declare its site with one axis and its role, as in "
+                f"Site({site.name!r}, (1,), prior, 'likelihood')"
+            )
+    return None
+
+
+def _distribution_fault(likelihood: Likelihood, output: Tensor, y: Tensor) -> str | None:
+    values, shape = likelihood.typical_values(output), likelihood.target_shape(output)
+    found = likelihood.distribution(output, values)
+    if found.event_shape:
+        return "must return a distribution of single entries; drop `to_event` or `Independent`"
+    if likelihood.task == "regression" and len(found.batch_shape) != output.ndim:
+        return "must keep the output's axes: write output[..., :1] rather than output[..., 0]"
+    if found.batch_shape != (len(output), *shape):
+        return (
+            f"gives rows of shape {tuple(found.batch_shape[1:])} where {shape} are expected; "
+            f"define `target_shape` to say so"
+        )
+    y = likelihood.align(output, y)
+    expected = found.log_prob(y)
+    if not torch.allclose(likelihood.log_prob(output, y, values), expected, 1e-3, 1e-4, True):
+        return "has a `log_prob` that is not its distribution's; derive it from Likelihood itself"
+    try:
+        drawn = likelihood.distribution(output.expand(_COPIES, *output.shape), values).log_prob(y)
+        batches = drawn.shape == (_COPIES, *y.shape) and drawn.allclose(expected, 1e-3, 1e-4, True)
+    except (RuntimeError, ValueError, IndexError):
+        batches = False
+    if not batches:
+        return "must allow leading axes for draws: index from the end, as in output[..., :1]"
+    if likelihood.task == "regression":
+        try:
+            moments(found)
+        except NotImplementedError:
+            return f"needs a distribution with `mean` and `variance`, unlike {type(found).__name__}"
+        try:
+            likelihood.cdf(output, y, values)
+        except NotImplementedError:
+            return (
+                f"needs a method cdf(output, y, values) for its intervals, since "
+                f"{type(found).__name__} has none"
+            )
+    return None
