@@ -2,6 +2,7 @@
 
 from pyrobnn.inference.fitting import fit
 from pyrobnn.inference.guides.laplace import AutoLaplace
+from pyrobnn.inference.guides.singular import AutoSingular
 from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
 from pyrobnn.inference.kernels.px_sghmc import PXSGHMCKernel
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel
@@ -11,6 +12,7 @@ __all__ = [
     "METHODS",
     "NAMED_METHODS",
     "AutoLaplace",
+    "AutoSingular",
     "LaplaceDiffusionKernel",
     "Method",
     "PXSGHMCKernel",

@@ -20,6 +20,7 @@ from pyrobnn.inference.problem import Problem, with_state_of
 from pyrobnn.models import BNN, Gaussian
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
+from pyrobnn.posterior.size import count_parameters
 from pyrobnn.settings import check_count
 
 
@@ -84,6 +85,8 @@ def fit(
         valid_rows = None if valid is None else model.rows(preprocess(valid, preprocessing))
         if valid_rows is not None:
             checks.check_valid(model, valid_rows)
+        if pretrained or init is not None:
+            model = model.for_trained()
         if init is not None:
             model = with_state_of(model, init, 0)
         problem = Problem(
@@ -123,6 +126,7 @@ def fit(
         record,
         seed=int(seed),
         num_data=len(rows),
+        num_parameters=count_parameters(posterior),
         data_digest=digest,
         seconds=time.perf_counter() - started,
         notes=(*notes, *record.notes),

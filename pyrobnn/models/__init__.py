@@ -3,7 +3,18 @@
 from pyrobnn.models.bnn import BNN
 from pyrobnn.models.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
 from pyrobnn.models.plan import LastLayer
-from pyrobnn.models.priors import IID, Expanded, Frozen, Hierarchical, Isotropic, Point, Prior
+from pyrobnn.models.priors import (
+    IID,
+    Expanded,
+    Frozen,
+    Hierarchical,
+    Isotropic,
+    LowRank,
+    Point,
+    Prior,
+    RankOne,
+    ScaleMixture,
+)
 from pyrobnn.models.sites import Site
 
 __all__ = [
@@ -18,7 +29,10 @@ __all__ = [
     "Isotropic",
     "LastLayer",
     "Likelihood",
+    "LowRank",
     "Point",
     "Prior",
+    "RankOne",
+    "ScaleMixture",
     "Site",
 ]

@@ -214,7 +214,7 @@ class Posterior(ABC):
         together = size // min(size, num_rows(x))
         outputs, own = [], []
         for values in chunks:
-            weights = model.weights(values)
+            weights = model.weights(values, factored=True)
             own.append({s.name: values[s.name] for s in model.likelihood.sites(found.output)})
             count = len(next(iter(values.values()))) if values else 1
             for at in range(0, count, together):

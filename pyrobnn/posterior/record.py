@@ -33,6 +33,7 @@ class Record:
         seed: The seed of the fit.
         num_data: The number of training rows.
         data_digest: A hash of them, for `Posterior.was_fitted_on`.
+        num_parameters: How many fitted numbers the posterior needs to predict.
         seconds: The wall-clock time.
         gradient_steps: Gradient evaluations, summed over chains and members.
         notes: Choices that the fit made, in sentences.
@@ -46,6 +47,7 @@ class Record:
     seed: int = 0
     num_data: int = 0
     data_digest: int = 0
+    num_parameters: int = 0
     seconds: float = 0.0
     gradient_steps: int = 0
     notes: tuple[str, ...] = ()

@@ -24,6 +24,7 @@ from pyrobnn.models.priors import PRIORS
 from pyrobnn.network import Network, find_blocks
 from pyrobnn.posterior import architecture
 from pyrobnn.posterior.base import Posterior, Values
+from pyrobnn.posterior.correlated import CorrelatedPosterior
 from pyrobnn.posterior.draws import DrawsPosterior
 from pyrobnn.posterior.gaussian import GaussianPosterior, Predictive
 from pyrobnn.posterior.mean_field import MeanFieldPosterior
@@ -193,9 +194,13 @@ def _form(header: dict[str, Any], model: BNN, tensors: Values) -> Posterior:
     device = model.network.device
     if form == DrawsPosterior.form:
         return DrawsPosterior(model, target_shape, tensors, **state)
-    if form == MeanFieldPosterior.form:
+    if form in (MeanFieldPosterior.form, CorrelatedPosterior.form):
         loc, scale = _within("loc", tensors, device), _within("scale", tensors, device)
-        return MeanFieldPosterior(model, target_shape, tuple(state["output_shape"]), loc, scale)
+        normals = MeanFieldPosterior(model, target_shape, tuple(state["output_shape"]), loc, scale)
+        if form == MeanFieldPosterior.form:
+            return normals
+        coupling = tensors["coupling"].to(device)
+        return CorrelatedPosterior(normals, state["order"], coupling, state["triangular"])
     if form == GaussianPosterior.form:
         factors = _within("curvature", tensors, device)
         return GaussianPosterior(

@@ -32,5 +32,7 @@ METHODS: dict[str, type[Method]] = {
 }
 """Each method by its class name, as TOML files give it."""
 
-NAMED_METHODS: dict[str, Method] = {method.name: method() for method in METHODS.values()}
+NAMED_METHODS: dict[str, Method] = {
+    method.name: method for method in (*(kind() for kind in METHODS.values()), VI(guide="singular"))
+}
 """Each method with its defaults, by its name on the command line."""

@@ -3,45 +3,59 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import pyro
 import torch
-from pyro import poutine
 from pyro.infer import autoguide
+from torch import Tensor
 
-from pyrobnn import seeds
-from pyrobnn.errors import DivergenceError, SettingError
-from pyrobnn.inference.elbo import MeanFieldELBO
+from pyrobnn.errors import IncompatibleError, SettingError
+from pyrobnn.inference.elbo import CorrelatedELBO, MeanFieldELBO
 from pyrobnn.inference.guides.laplace import AutoLaplace
+from pyrobnn.inference.guides.singular import AutoSingular, check_low_rank, first_scale
+from pyrobnn.inference.limits import check_memory
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.optimize import adam, default_epochs, default_lr
 from pyrobnn.inference.problem import Problem
-from pyrobnn.inference.progress import progress_bar
+from pyrobnn.inference.stopping import EarlyStopping
+from pyrobnn.inference.svi import train_guide
 from pyrobnn.inference.targets import DirectTarget
-from pyrobnn.models import Frozen, Point
+from pyrobnn.models import BNN
 from pyrobnn.network import Layout
-from pyrobnn.posterior import DrawsPosterior, MeanFieldPosterior, Posterior
-from pyrobnn.posterior.base import DEFAULT_DRAWS
+from pyrobnn.posterior import MeanFieldPosterior, Posterior
+from pyrobnn.posterior.correlated import CorrelatedPosterior, spread
 from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
 
+GUIDES = ("mean_field", "singular", "low_rank", "full")
+
 _STEPS = 4000
-_FIRST_SCALE = 0.01  # of the prior's scale
+_LOOKS = 20  # at the validation rows
+_COPIES = 8  # of the covariance's parameters, in Adam, the gradient and the best state
 
 
 @dataclass(frozen=True, kw_only=True)
 class VI(Method):
     """Maximise the evidence lower bound with Adam under a cosine decay.
 
+    With `valid=`, the state that predicts those rows best is kept.
+
     Attributes:
-        guide: "mean_field", which is the family and the ELBO of Pyro's `AutoNormal` evaluated
-            without tracing. Or an `AutoGuide` class, or a function `(model, init_loc_fn=...)` that
-            returns a guide; it trains on Pyro's `Trace_ELBO`, under an exponential decay, and 400
-            of its draws are kept.
+        guide: A normal over the sites, evaluated without tracing: "mean_field"; "singular", the
+            same on the factors of a `LowRank` prior, as in `AutoSingular`; or "low_rank" or "full",
+            which name its covariance. Or an `AutoGuide` class, or a function
+            `(model, init_loc_fn=...)` that returns a guide; it trains on Pyro's `Trace_ELBO`, under
+            an exponential decay, and 400 of its draws are kept.
         epochs: Passes over the data. Left out, enough for about 4000 steps, and at least 10.
         batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
         lr: Adam's first rate. Left out, 0.25 / sqrt(weights), within 0.001 to 0.02.
         kl_weight: The factor on the KL term. Only at 1 is the objective the ELBO.
+        anneal: The share of the steps over which that factor rises linearly from 0.
+        init_scale: The first standard deviation of every entry. Left out, it is 1% of the prior's,
+            or for a factor a tenth of its first means' size.
+        patience: Stop after this many epochs without a better score on `valid=`. Left out, it is
+            40% of the epochs if those are left out too, and otherwise all of them run.
+        rank: That of the "low_rank" covariance. Left out, sqrt(entries), and at most 16.
     """
 
     guide: str | Callable[..., Any] = "mean_field"
@@ -49,118 +63,185 @@ class VI(Method):
     batch_size: int | None = None
     lr: float | None = None
     kl_weight: float = 1.0
+    anneal: float = 0.0
+    init_scale: float | None = None
+    patience: int | None = None
+    rank: int | None = None
     name = "vi"
+    uses_valid = True
 
     def __post_init__(self) -> None:
-        check_fields(self, check_count, "epochs", "batch_size")
-        check_fields(self, check_positive, "lr", "kl_weight")
+        check_fields(self, check_count, "epochs", "batch_size", "patience", "rank")
+        check_fields(self, check_positive, "lr", "kl_weight", "init_scale")
+        check_fields(self, check_positive, "anneal", zero=True)
+        if self.anneal > 1:
+            raise SettingError(
+                f"VI(anneal=...) is a share of the steps, at most 1, not {self.anneal!r}."
+            )
         if isinstance(self.guide, autoguide.AutoGuide):
             raise SettingError("VI(guide=...) takes a guide's class, not a guide: fit builds it.")
         if self.guide in (AutoLaplace, autoguide.AutoLaplaceApproximation, autoguide.AutoDelta):
             raise SettingError("That guide trains a single point; use Laplace() or MAP() instead.")
+        if self.guide is AutoSingular:
+            object.__setattr__(self, "guide", "singular")
         if not callable(self.guide):
-            check_choice("VI(guide=...)", self.guide, ["mean_field"])
+            check_choice("VI(guide=...)", self.guide, GUIDES)
+        if self.rank is not None and self.guide != "low_rank":
+            raise SettingError(
+                "VI(rank=...) is the rank of the covariance under guide='low_rank'. The rank of "
+                "the weights is set by the prior, LowRank(rank)."
+            )
+        if self.guide == "singular":
+            object.__setattr__(self, "name", "low-rank-vi")
+
+    def check(self, model: BNN) -> None:
+        super().check(model)
+        size = sum(math.prod(site.shape) for site in model.sites() if not site.point)
+        if not size:
+            raise IncompatibleError(
+                "VI keeps one value of all that RankOne has here, so nothing would be random. Put "
+                "it on a layer with a weight matrix."
+            )
+        if self.guide == "singular":
+            check_low_rank(model)
+        if self.guide == "full" or self.rank:
+            check_memory(
+                _COPIES * size * (self.rank or size) * model.network.dtype.itemsize,
+                model.network.device,
+                f"VI with this covariance over {size:,} random numbers",
+                "Use VI(guide='low_rank') with a small rank, or LastLayer() as the prior.",
+            )
+
+    def kl_weight_at(self, step: int, steps: int) -> float:
+        """Return the factor on the KL term at `step`, which counts from 1, of `steps`."""
+        return self.kl_weight * step / max(step, self.anneal * steps)
 
     def _point_stage(self, problem: Problem) -> None:
         return None
 
     def _infer(self, problem: Problem) -> Posterior:
+        if self.patience is not None and problem.valid is None:
+            raise SettingError("VI(patience=...) needs held-out rows; pass them to fit as valid=.")
         weights = problem.start(0)
         problem = replace(problem, model=problem.model.with_weights(weights))
         target, batch_size = problem.target(points=True), problem.batch_size(self.batch_size)
         per_epoch = math.ceil(len(problem.rows) / batch_size)
-        epochs, lr = (
-            self.epochs or default_epochs(per_epoch, _STEPS),
-            self.lr or default_lr(target.layout.size),
+        epochs = self.epochs or default_epochs(per_epoch, _STEPS)
+        hasty = self.epochs is None and problem.valid is not None
+        rank = min(math.isqrt(target.num_latent), 16) if self.guide == "low_rank" else None
+        method = replace(
+            self,
+            epochs=epochs,
+            batch_size=batch_size,
+            lr=self.lr or default_lr(target.layout.size),
+            patience=self.patience or (math.ceil(0.4 * epochs) if hasty else None),
+            rank=self.rank or rank,
         )
         start = target.initial(weights, problem.pass_size())
-        train = self._traced if callable(self.guide) else self._mean_field
-        posterior = train(problem, target, start, batch_size, epochs * per_epoch, lr)
+        stopping = method._stopping(problem, per_epoch)
+        train = method._traced if callable(self.guide) else method._untraced
+        posterior, steps = train(problem, target, start, epochs * per_epoch, stopping)
+
+        notes = [f"The KL term had weight {self.kl_weight:g}."]
+        if stopping is not None and problem.valid is not None:
+            notes.append(
+                f"Kept the state after epoch {math.ceil(stopping.best_step / per_epoch):,}, the "
+                f"best on {len(problem.valid):,} held-out rows."
+            )
+        if self.guide == "singular" and "factor" not in target.roles.values():
+            notes.append("LowRank kept every layer dense, so this is mean-field VI.")
+        record = method._record(gradient_steps=steps, notes=tuple(notes))
         guide = getattr(self.guide, "__name__", str(self.guide))
-        record = replace(self, epochs=epochs, batch_size=batch_size, lr=lr)._record(
-            gradient_steps=epochs * per_epoch,
-            notes=(f"The KL term had weight {self.kl_weight:g}.",) * (self.kl_weight != 1),
-        )
         posterior.record = replace(record, settings=record.settings | {"guide": guide})
         return posterior
 
-    def _mean_field(
+    def _stopping(self, problem: Problem, per_epoch: int) -> EarlyStopping | None:
+        if problem.valid is None:
+            return None
+        assert self.epochs
+        steps = self.epochs * per_epoch
+        spacing = min(math.ceil(self.epochs / _LOOKS), self.patience or self.epochs)
+        # A draw's pass over the rows costs about a third of an epoch over as many, so this many
+        # draws add about a fifth to the time.
+        affordable = 0.6 * spacing * len(problem.rows) / len(problem.valid)
+        return EarlyStopping(
+            problem.valid,
+            first=max(math.ceil(self.anneal * steps), spacing * per_epoch),
+            last=steps,
+            spacing=spacing * per_epoch,
+            patience=math.inf if self.patience is None else self.patience * per_epoch,
+            num_samples=min(max(int(affordable), 4), 64),
+        )
+
+    def _untraced(
         self,
         problem: Problem,
         target: DirectTarget,
-        start: torch.Tensor,
-        batch_size: int,
+        start: Tensor,
         steps: int,
-        lr: float,
-    ) -> Posterior:
-        precision = target.precision[: target.num_latent]
-        scale = _FIRST_SCALE * precision.where(precision > 0, 100).rsqrt()
-        elbo = MeanFieldELBO(target, start, scale, batch_size, problem.seed)
-        adam(
+        stopping: EarlyStopping | None,
+    ) -> tuple[Posterior, int]:
+        assert self.batch_size and self.lr
+        locs, sites = target.layout.unflatten(start), [s for s in target.sites if not s.point]
+        scales = [
+            start.new_full(site.shape, self.init_scale or first_scale(site, locs[site.name]))
+            for site in sites
+        ]
+        scale = torch.cat([part.flatten() for part in scales])
+        arguments = (target, start, scale, self.batch_size, problem.seed)
+        correlated = self.guide in ("low_rank", "full")
+        elbo = CorrelatedELBO(*arguments, self.rank) if correlated else MeanFieldELBO(*arguments)
+        posterior = partial(_posterior, problem, target, elbo, self.guide == "full")
+        taken = adam(
             elbo.parameters,
-            lambda _: elbo.gradient(self.kl_weight),
+            lambda step: elbo.gradient(self.kl_weight_at(step, steps)),
             steps=steps,
-            lr=lr,
+            lr=self.lr,
             label=problem.label,
+            stop=stopping
+            and partial(stopping.look, parameters=[elbo.parameters], posterior=posterior),
         )
-        layout = Layout({site.name: site.shape for site in target.sites})
-        return MeanFieldPosterior(
-            problem.model.with_weights(problem.model.weights(target.constrain(elbo.loc))),
-            problem.target_shape,
-            tuple(problem.probe.output.shape[1:]),
-            layout.unflatten(elbo.loc[: layout.size].clone()),
-            layout.unflatten(elbo.log_scale.exp()),
-        )
+        if stopping is not None:
+            stopping.restore([elbo.parameters])
+        return posterior(), taken
 
     def _traced(
         self,
         problem: Problem,
         target: DirectTarget,
-        start: torch.Tensor,
-        batch_size: int,
+        start: Tensor,
         steps: int,
-        lr: float,
-    ) -> Posterior:
-        assert callable(self.guide)
-        model, names = problem.model, [site.name for site in target.sites]
-        if problem.points_trained:
-            plan = {b: Frozen() if isinstance(p, Point) else p for b, p in model.plan.items()}
-            model = model.replace(plan=plan)
-        batches = problem.rows.shuffled(batch_size, seeds.generator(problem.seed, "batches"))
-        # Scaling the likelihood by 1 / kl_weight has the optimum of scaling the KL by kl_weight.
-        total = len(problem.rows) / self.kl_weight
-        with pyro.get_param_store().scope(), torch.enable_grad():
-
-            def tempered(x: Any, y: Any) -> Any:
-                return _ScaleObserved(total / len(y))(model)(x, y)
-
-            values = {name: value.clone() for name, value in target.constrain(start).items()}
-            guide = self.guide(tempered, init_loc_fn=autoguide.init_to_value(values=values))
-            optimizer = pyro.optim.ClippedAdam(
-                {"lr": lr, "lrd": 0.01 ** (1 / steps), "clip_norm": math.inf}
-            )
-            svi = pyro.infer.SVI(tempered, guide, optimizer, pyro.infer.Trace_ELBO())
-            with progress_bar(problem.label, steps) as advance:
-                for step in range(1, steps + 1):
-                    if not math.isfinite(svi.step(*next(batches))):
-                        raise DivergenceError(
-                            f"VI diverged at step {step}, at lr={lr:g}. Lower lr."
-                        )
-                    advance(1)
-            with torch.no_grad():
-                batch = next(batches)
-                traces = (poutine.trace(guide).get_trace(*batch) for _ in range(DEFAULT_DRAWS))
-                drawn = [{name: trace.nodes[name]["value"] for name in names} for trace in traces]
-            trained = model.with_stored_points().network
-        draws = {name: torch.stack([draw[name] for draw in drawn])[None] for name in names}
-        model = problem.model.replace(network=trained)
-        return DrawsPosterior(model, problem.target_shape, model.stored(draws))
+        stopping: EarlyStopping | None,
+    ) -> tuple[Posterior, int]:
+        assert callable(self.guide) and self.batch_size and self.lr
+        values = target.constrain(start)
+        options = {} if self.init_scale is None else {"init_scale": float(self.init_scale)}
+        return train_guide(
+            problem,
+            partial(self.guide, **options),
+            {site.name: values[site.name] for site in target.sites},
+            batch_size=self.batch_size,
+            steps=steps,
+            lr=self.lr,
+            kl_weight=partial(self.kl_weight_at, steps=steps),
+            stopping=stopping,
+        )
 
 
-class _ScaleObserved(poutine.messenger.Messenger):
-    def __init__(self, scale: float) -> None:
-        self._scale = scale
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["is_observed"]:
-            msg["scale"] = msg["scale"] * self._scale
+def _posterior(
+    problem: Problem, target: DirectTarget, elbo: MeanFieldELBO, triangular: bool
+) -> Posterior:
+    """Copy the present state of a guide into a posterior."""
+    random = Layout({site.name: site.shape for site in target.sites if not site.point})
+    loc, scale = target.layout.unflatten(elbo.loc.clone()), elbo.log_scale.exp()
+    coupling = elbo.coupling if isinstance(elbo, CorrelatedELBO) else None
+    marginals = MeanFieldPosterior(
+        problem.model.with_weights(problem.model.weights(target.constrain(elbo.loc))),
+        problem.target_shape,
+        tuple(problem.probe.output.shape[1:]),
+        {site.name: loc[site.name] for site in target.sites},
+        random.unflatten(scale if coupling is None else scale * spread(coupling)),
+    )
+    if coupling is None:
+        return marginals
+    return CorrelatedPosterior(marginals, list(random.shapes), coupling, triangular)

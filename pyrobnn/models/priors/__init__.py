@@ -6,9 +6,35 @@ from pyrobnn.models.priors.expanded import Expanded
 from pyrobnn.models.priors.hierarchical import Hierarchical
 from pyrobnn.models.priors.iid import IID
 from pyrobnn.models.priors.isotropic import Isotropic
+from pyrobnn.models.priors.low_rank import LowRank
+from pyrobnn.models.priors.rank_one import RankOne
+from pyrobnn.models.priors.scale_mixture import ScaleMixture
 
-__all__ = ["IID", "PRIORS", "Expanded", "Frozen", "Hierarchical", "Isotropic", "Point", "Prior"]
+__all__ = [
+    "IID",
+    "PRIORS",
+    "Expanded",
+    "Frozen",
+    "Hierarchical",
+    "Isotropic",
+    "LowRank",
+    "Point",
+    "Prior",
+    "RankOne",
+    "ScaleMixture",
+]
 
 PRIORS: dict[str, type[Prior]] = {
-    prior.__name__: prior for prior in (Isotropic, Expanded, IID, Hierarchical, Point, Frozen)
+    prior.__name__: prior
+    for prior in (
+        Isotropic,
+        Expanded,
+        IID,
+        Hierarchical,
+        LowRank,
+        RankOne,
+        ScaleMixture,
+        Point,
+        Frozen,
+    )
 }
