@@ -192,6 +192,7 @@ def _doubts(
         "not the rows it was fitted to": not recognised,
         "approximate posterior": chains is None,
         "tempered": _tempered(post.record.settings),
+        "class weights": getattr(post.model.likelihood, "class_weights", None) is not None,
         "chains not converged": chains is not None and chains.status != "converged",
         "high Pareto k": result.pareto_k.num_bad > 0,
     }

@@ -106,7 +106,12 @@ class Grid:
             elif draws and mean.ndim == 2 and isinstance(post.model.likelihood, Categorical):
                 log_probs = link_log_probs(link, mean * scale, covariance * scale**2)
                 unused = mean.new_full(mean.shape[:1], math.nan)
-                yield ClassificationPrediction(log_probs[None], mean.new_ones(1), unused)
+                yield ClassificationPrediction(
+                    log_probs[None],
+                    mean.new_ones(1),
+                    unused,
+                    ignore_index=post.model.likelihood.ignore_index,
+                )
             else:
                 yield post.from_moments(mean, covariance, num_samples=draws, seed=self._seed)
 

@@ -17,7 +17,7 @@ from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.inference import checks
 from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
 from pyrobnn.inference.problem import Problem, with_state_of
-from pyrobnn.models import BNN, Gaussian
+from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.posterior.size import count_parameters
@@ -72,7 +72,7 @@ def fit(
         model.likelihood.task == "regression"
     ):
         raise IncompatibleError(f"The preprocessing was not learned for {model.likelihood.task}.")
-    model = _in_standard_units(model.on_device(device), preprocessing)
+    model, preprocessing = checks.in_network_units(model.on_device(device), preprocessing)
 
     with (
         seeds.seeded(seed, "fit"),
@@ -156,8 +156,6 @@ def _check_arguments(
         raise SettingError(
             f"fit needs a BNN, not a {type(model).__name__}: BNN(net, likelihood=Gaussian())."
         )
-    if model.likelihood.task == "regression" and not isinstance(model.likelihood, Gaussian):
-        raise IncompatibleError("Predictions of a regression are normal, so fit needs Gaussian().")
     if method is not None and not isinstance(method, Method):
         raise SettingError(
             f"method must be like Laplace() or SGHMC(), with the call; got {method!r}."
@@ -169,16 +167,6 @@ def _check_arguments(
     if init is not None and pretrained:
         raise SettingError("pretrained=True and init= both say where to start; give one.")
     check_count("workers", workers)
-
-
-def _in_standard_units(model: BNN, preprocessing: Preprocessing | None) -> BNN:
-    """Convert a noise scale that was given in the target's units to those that the network sees."""
-    likelihood = model.likelihood
-    if preprocessing is None or not isinstance(likelihood, Gaussian) or likelihood.scale is None:
-        return model
-    given = likelihood.scale if isinstance(likelihood.scale, tuple) else (likelihood.scale,)
-    scale = tuple(number / preprocessing.target_scale for number in given)
-    return model.replace(likelihood=replace(likelihood, scale=scale))
 
 
 def _target_shape(model: BNN, output: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:

@@ -1,7 +1,15 @@
 """Models: a network, priors on its weights and a likelihood."""
 
 from pyrobnn.models.bnn import BNN
-from pyrobnn.models.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood
+from pyrobnn.models.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Heteroscedastic,
+    Likelihood,
+    Poisson,
+    StudentT,
+)
 from pyrobnn.models.plan import LastLayer
 from pyrobnn.models.priors import (
     IID,
@@ -25,14 +33,17 @@ __all__ = [
     "Expanded",
     "Frozen",
     "Gaussian",
+    "Heteroscedastic",
     "Hierarchical",
     "Isotropic",
     "LastLayer",
     "Likelihood",
     "LowRank",
     "Point",
+    "Poisson",
     "Prior",
     "RankOne",
     "ScaleMixture",
     "Site",
+    "StudentT",
 ]

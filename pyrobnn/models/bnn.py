@@ -36,7 +36,7 @@ class BNN:
             parameter names to priors, where the first match wins. Parameters with
             `requires_grad=False` are `Frozen()` unless a pattern other than "*" picks them, or
             the whole network is so marked.
-        likelihood: `Gaussian()`, `Categorical()` or `Bernoulli()`.
+        likelihood: Such as `Gaussian()`, `Poisson()` or `Categorical()`, or one of your own.
 
     Attributes:
         plan: The prior of each block of weights; `print(model)` shows it.

@@ -2,6 +2,7 @@
 
 from pyrobnn.posterior.base import Posterior
 from pyrobnn.posterior.classification import ClassificationPrediction
+from pyrobnn.posterior.distribution import DistributionPrediction
 from pyrobnn.posterior.draws import DrawsPosterior
 from pyrobnn.posterior.gaussian import GaussianPosterior
 from pyrobnn.posterior.mean_field import MeanFieldPosterior
@@ -13,6 +14,7 @@ from pyrobnn.posterior.storage import load
 
 __all__ = [
     "ClassificationPrediction",
+    "DistributionPrediction",
     "DrawsPosterior",
     "GaussianPosterior",
     "MeanFieldPosterior",

@@ -18,14 +18,15 @@ from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, DivergenceError
 from pyrobnn.models import BNN, Categorical
 from pyrobnn.network.head import features, head_network
+from pyrobnn.network.indices import check_indices
 from pyrobnn.network.probe import Probe, probe
 from pyrobnn.posterior.classification import ClassificationPrediction
+from pyrobnn.posterior.components import Regression, from_draws
 from pyrobnn.posterior.predictive_draws import PredictiveDraws
 from pyrobnn.posterior.record import Record
-from pyrobnn.posterior.regression import RegressionPrediction
 from pyrobnn.settings import check_count
 
-Prediction: TypeAlias = RegressionPrediction | ClassificationPrediction
+Prediction: TypeAlias = Regression | ClassificationPrediction
 Values: TypeAlias = dict[str, Tensor]
 
 DEFAULT_DRAWS = 400
@@ -73,7 +74,7 @@ class Posterior(ABC):
         return self.model.likelihood.task
 
     def predict(self, x: Any, *, num_samples: int | None = None, seed: int = 0) -> Any:
-        """Return a `RegressionPrediction` or a `ClassificationPrediction` for the rows of `x`.
+        """Return the predictive distribution of the targets at the rows of `x`.
 
         The result carries gradients with respect to `x` if `x` requires them.
 
@@ -115,16 +116,11 @@ class Posterior(ABC):
                 part, values = self._outputs(inputs, found, chains * count, seed)
                 parts.append(part)
         raw = torch.cat(parts, 1)
-        outputs, noise = self._arrange(raw, values)
-        if noise is not None and self.preprocessing is not None:
-            shift, scale = self.preprocessing.target_shift, self.preprocessing.target_scale
-            outputs, noise = outputs.double() * scale + shift, noise.double() * scale
-            values = {name: value.double() * scale for name, value in values.items()}
-        return PredictiveDraws(
-            outputs.unflatten(0, (chains, count)),
-            {name: value.unflatten(0, (chains, count)) for name, value in values.items()},
-            None if noise is None else noise.unflatten(0, (chains, count)),
-        )
+        if self.task == "regression":
+            mixture = self._mixture(raw, values)
+            return PredictiveDraws.from_mixture(mixture, values, chains, self.preprocessing)
+        logits = self._logits(raw).unflatten(0, (chains, count))
+        return PredictiveDraws(logits, {}, ignore_index=self.model.likelihood.ignore_index)
 
     def sample_functions(self, x: Any, n: int, *, seed: int = 0) -> Tensor:
         """Evaluate `n` posterior functions at `x`: means or logits, of shape (n, rows, ...).
@@ -227,28 +223,23 @@ class Posterior(ABC):
                     outputs.append(torch.cat([network.map(some, batch) for batch in batches], 1))
         return torch.cat(outputs), {name: torch.cat([v[name] for v in own]) for name in own[0]}
 
-    def _arrange(self, outputs: Tensor, values: Values) -> tuple[Tensor, Tensor | None]:
-        """Turn (draws, rows, ...) outputs into means and noise scales, or into logits."""
+    def _logits(self, outputs: Tensor) -> Tensor:
+        """Turn a classifier's (draws, rows, ...) outputs into logits with the classes last."""
         check_outputs(outputs)
         likelihood, shape = self.model.likelihood, (*outputs.shape[:2], *self.target_shape)
         if math.prod(likelihood.target_shape(outputs[0])) != math.prod(self.target_shape):
             shape = (*outputs.shape[:2], *likelihood.target_shape(outputs[0]))  # other lengths
-        if self.task == "classification":
-            return likelihood.logits(outputs).reshape(*shape, -1), None
-        lined_up = {
-            name: value.reshape(len(value), *[1] * (outputs.ndim - value.ndim), *value.shape[1:])
-            for name, value in values.items()
-        }
-        noise = likelihood.noise(outputs, lined_up).expand_as(outputs)
-        return outputs.reshape(shape), noise.reshape(shape)
+        return likelihood.logits(outputs).reshape(*shape, -1)
+
+    def _mixture(self, outputs: Tensor, values: Values) -> Regression:
+        check_outputs(outputs)
+        return from_draws(self.model.likelihood, outputs, values, self.target_shape)
 
     def _average(self, outputs: Tensor, values: Values) -> Prediction:
-        outputs, noise = self._arrange(outputs, values)
-        if noise is None:
-            return ClassificationPrediction.from_logits(outputs, self._class_dim)
-        return RegressionPrediction(
-            outputs, noise, outputs.new_full((len(outputs),), 1 / len(outputs))
-        )
+        if self.task == "regression":
+            return self._mixture(outputs, values)
+        logits, ignore_index = self._logits(outputs), self.model.likelihood.ignore_index
+        return ClassificationPrediction.from_logits(logits, self._class_dim, ignore_index)
 
     @property
     def _class_dim(self) -> int:
@@ -271,6 +262,7 @@ class Posterior(ABC):
             if not num_rows(inputs):
                 raise DataError("x has no rows.")
             check_finite(named_parts(map_inputs(Tensor.detach, inputs)), seen)
+            check_indices(self.model.network, inputs, seen)
             seen += num_rows(inputs)
             yield inputs
 

@@ -17,8 +17,8 @@ from pyrobnn.models import BNN, Bernoulli
 from pyrobnn.network.probe import Probe
 from pyrobnn.posterior.base import Posterior, Prediction, Values, check_outputs
 from pyrobnn.posterior.classification import ClassificationPrediction
+from pyrobnn.posterior.components import from_normal
 from pyrobnn.posterior.links import link_with_entropy
-from pyrobnn.posterior.regression import RegressionPrediction
 
 MAX_OUTPUTS = 128  # with more outputs a row, drawing functions is cheaper than a covariance
 _MAX_LINK_OUTPUTS = 1024
@@ -84,11 +84,17 @@ class GaussianPosterior(Posterior):
         """
         inputs = concatenate(list(self._read(x)))
         mean, covariance = self.covariance.joint_moments(self.linearization, inputs)
-        shift, scale = 0.0, self.predictive.logit_scale
-        if self.preprocessing is not None and self.task == "regression":
-            shift, scale = self.preprocessing.target_shift, self.preprocessing.target_scale
-            mean = mean.double()
-        return mean.reshape(len(mean), -1) * scale + shift, covariance.to(mean.dtype) * scale**2
+        mean = mean.reshape(len(mean), -1)
+        if self.preprocessing is None or self.task != "regression":
+            scale = self.predictive.logit_scale
+            return mean * scale, covariance.to(mean.dtype) * scale**2
+        # A table has one target. Any further output describes its noise, and has no units.
+        shifts, scales = torch.zeros_like(mean).double(), torch.ones_like(mean).double()
+        shifts[:, 0], scales[:, 0] = (
+            self.preprocessing.target_shift,
+            self.preprocessing.target_scale,
+        )
+        return mean * scales + shifts, covariance * scales.flatten().outer(scales.flatten())
 
     def state(self) -> tuple[dict[str, Any], Values]:
         tensors = {f"curvature/{name}": value for name, value in self.curvature.tensors().items()}
@@ -161,10 +167,11 @@ class GaussianPosterior(Posterior):
         """
         check_outputs(covariance[None])
         scale, mean = self.predictive.logit_scale, mean.to(self.model.network.dtype)
-        arranged, noise = self._arrange(mean[None] * scale, self._values(1))
-        if noise is not None:
-            covariance = covariance[None].to(mean.dtype)
-            return RegressionPrediction(arranged, noise, mean.new_ones(1), covariance)
+        if self.task == "regression":
+            check_outputs(mean[None])
+            parts = self.model.likelihood, mean, covariance, self.values, self.target_shape
+            return from_normal(*parts, num_samples=num_samples, seed=seed)
+        arranged = self._logits(mean[None] * scale)
         log_probs, expected_entropy = link_with_entropy(
             self.predictive.link,
             arranged.reshape(-1, arranged.shape[-1]),
@@ -177,6 +184,7 @@ class GaussianPosterior(Posterior):
             mean.new_ones(1),
             expected_entropy.reshape(arranged.shape[1:-1]),
             self._class_dim,
+            ignore_index=self.model.likelihood.ignore_index,
         )
 
     def logit_covariance(self, mean: Tensor, covariance: Tensor) -> Tensor:

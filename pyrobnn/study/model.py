@@ -8,7 +8,7 @@ from typing import Any
 
 from pyrobnn.data.splits import Split
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.models import BNN, Bernoulli
+from pyrobnn.models import BNN, Bernoulli, Heteroscedastic
 from pyrobnn.models.declared import build_likelihood, build_priors
 from pyrobnn.models.nets import NETS
 from pyrobnn.seeds import seeded
@@ -65,6 +65,8 @@ class Model:
                     f"{sizes['out_features']} classes. Use Categorical."
                 )
             sizes |= {"out_features": 1, "num_classes": 1}
+        if isinstance(likelihood, Heteroscedastic):
+            sizes["out_features"] *= 2
         self._check_inputs(sizes)
         sizes = {name: size for name, size in sizes.items() if name in self._net_arguments}
         for name, size in sizes.items():

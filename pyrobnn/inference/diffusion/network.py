@@ -15,6 +15,7 @@ from pyrobnn.curvature.spectrum import Eigenpairs, Spectrum
 from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.diffusion.plan import LANCZOS_STEPS, Plan
+from pyrobnn.inference.ignoring import hide_ignored
 from pyrobnn.models import BNN
 from pyrobnn.posterior.gaussian import prior_precision
 
@@ -40,6 +41,7 @@ class NetworkGeometry:
         plan: Plan,
         num_data: float | None = None,
     ) -> None:
+        model, rows = hide_ignored(model, rows)
         self._model, self._rows, self._held, self._plan = model, rows, dict(held), plan
         self._layout = BlockLayout(model.random_blocks())
         self._mode = self._layout.flatten(model.network.weights)

@@ -82,8 +82,7 @@ def make_plan(
     # Outputs with positions may change their length from one batch of a loader to the next.
     regular = outputs <= _EXACT_OUTPUTS and (rows.in_memory or found.output.ndim <= 2)
     mc_samples = 0 if regular else -(-max(rank or 0, _SKETCH_SIZE) // count)
-    sites = model.likelihood.sites(found.output)
-    values = {site.name: found.output.new_ones(site.shape) for site in sites}
+    values = model.likelihood.typical_values(found.output)
     columns = mc_samples or len(model.likelihood.hessian(values).root(found.output))
     total, budget = count * columns, memory_budget_gb * 2**30
     most = min(size, count * (outputs if mc_samples else columns))

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrobnn.curvature import Curvature, Linearization, compute_curvature
 from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Rows
+from pyrobnn.inference.ignoring import hide_ignored
 from pyrobnn.models import BNN
 from pyrobnn.models.likelihoods.gaussian import LOG_NOISE_MEAN, LOG_NOISE_SCALE, NOISE
 from pyrobnn.posterior.base import Values
@@ -46,7 +47,7 @@ class Expansion:
         curvature: G at the mode, for the noise in `values`.
         values: The likelihood's sites.
         log_likelihood: log p(y | mode, values).
-        misfit: Σ (y - f)² / noise², if the noise is a site; else 0.
+        misfit: Σ (y - f)² / noise², or its like from `Likelihood.misfit`; 0 if no noise is tuned.
         entries: The number of terms in that sum; else 0.
         squares: Each random block's squared norm at the mode.
         sizes: Each random block's number of weights.
@@ -140,6 +141,7 @@ def expand(
     generator: torch.Generator | None,
 ) -> Expansion:
     """Expand around the network's own weights. The curvature's pass also gives the likelihood."""
+    model, rows = hide_ignored(model, rows)
     network, likelihood, blocks = model.network, model.likelihood, model.random_blocks()
     weights = network.weights
     waiting: deque[Tensor] = deque()
@@ -160,8 +162,8 @@ def expand(
             waiting.appendleft(y[len(output) :])
         y = likelihood.align(output, y[: len(output)])
         totals[0] += likelihood.log_prob(output.double(), y, values).sum()
-        if NOISE in values:
-            totals[1] += ((y - output.double()) / values[NOISE]).square().sum()
+        if (misfit := likelihood.misfit(output.double(), y, values)) is not None:
+            totals[1] += misfit.sum()
             entries += y.numel()
         seen += len(output)
 

@@ -61,17 +61,21 @@ class ScoredRows:
 
     def spread_cost(self, posterior: GaussianPosterior) -> float:
         """Return the mean over rows of `links.spread_cost`."""
-        total, logits = 0.0, posterior.model.likelihood.logits
-        for index, (x, _) in enumerate(self._batches):
+        total, likelihood = 0.0, posterior.model.likelihood
+        logits = likelihood.logits
+        for index, (x, y) in enumerate(self._batches):
             if self._by_moments:
                 mean, covariance = self._moments(posterior, index)
                 blocks = posterior.logit_covariance(mean, covariance)
-                total += float(spread_cost(logits(mean).flatten(0, -2), blocks).sum())
+                costs = spread_cost(logits(mean).flatten(0, -2), blocks)
             else:
                 drawn = posterior.sample_functions(x, 8)
-                mode = logits(self._linearization.output(x)).reshape(drawn.shape[1:])
+                mean = self._linearization.output(x)
+                mode = logits(mean).reshape(drawn.shape[1:])
                 gap = drawn.softmax(-1) - (2 * mode - drawn).softmax(-1)
-                total += float((gap * (drawn - mode)).sum()) / (4 * len(drawn))
+                costs = (gap * (drawn - mode)).sum(-1).mean(0).flatten() / 4
+            weights = likelihood.label_weights(mean, likelihood.align(mean, y))
+            total += float((costs if weights is None else costs * weights.flatten()).sum())
         return total / self._count
 
     def _moments(self, posterior: GaussianPosterior, index: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
 from pyrobnn.inference.laplace.scoring import ScoredRows, some_batches
-from pyrobnn.models import BNN, Isotropic
+from pyrobnn.models import BNN, Gaussian, Isotropic
 from pyrobnn.models.likelihoods.gaussian import NOISE
 from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.base import Values
@@ -52,7 +52,7 @@ class Tuning:
     @property
     def is_open(self) -> bool:
         """Whether there is anything to tune."""
-        return bool(self.free.any() or self.expansion.values)
+        return bool(self.free.any() or self.expansion.entries)
 
     def by_evidence(self) -> Tuned:
         """Maximise the Laplace evidence."""
@@ -85,7 +85,7 @@ class Tuning:
         residual) / (1 - mean variance of the output / σ²), which is iterated here once.
         """
         values = self.expansion.values_at(tuned)
-        if NOISE not in values or len(values[NOISE]) == 1:
+        if not isinstance(self.model.likelihood, Gaussian) or not values or len(values[NOISE]) == 1:
             return values
         posterior, squares, variances = self.posterior(tuned), [], []
         for x, y in some_batches(rows, _TRAINING_ROWS, batch_size):
@@ -164,8 +164,8 @@ class Tuning:
 
             logs[name] = _minimize(loss, grid)
 
-        for _ in range(2 if self.expansion.values and self.free.any() else 1):
-            if self.expansion.values:
+        for _ in range(2 if self.expansion.entries and self.free.any() else 1):
+            if self.expansion.entries:
                 search("noise", _NOISE_GRID)
             if self.free.any():
                 search("ratio", _RATIO_GRID)

@@ -18,8 +18,7 @@ from pyrobnn.inference.methods.map import MAP
 from pyrobnn.inference.parallel import run_jobs
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
-from pyrobnn.models import BNN, Gaussian, Isotropic
-from pyrobnn.models.likelihoods.gaussian import NOISE
+from pyrobnn.models import BNN, Isotropic
 from pyrobnn.posterior import DrawsPosterior, GaussianPosterior, Posterior, Record
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
@@ -144,8 +143,7 @@ class LaplaceDiffusion(Method):
             held = {name: mode.sample(1)[name][0] for name in own}
             notes += record.notes
         if (own and not held) or any(model.plan[b] == Isotropic() for b in model.random_blocks()):
-            fixed = Gaussian(tuple(held[NOISE].tolist())) if NOISE in held else None
-            at_mode = model.replace(likelihood=fixed)
+            at_mode = model.replace(likelihood=model.likelihood.holding(held))
             trained = replace(problem, model=at_mode, pretrained=True, points_trained=True)
             tuned = Laplace().run(replace(trained, init=None, valid=None))
             assert isinstance(tuned, GaussianPosterior)

@@ -25,7 +25,7 @@ from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.map import MAP, score
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
-from pyrobnn.models import BNN, Isotropic
+from pyrobnn.models import BNN, Gaussian, Isotropic
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.gaussian import Predictive, prior_precision
@@ -197,7 +197,7 @@ class Laplace(Method):
         """Return noise scales in the right ratio; tuning finds their common factor."""
         model = problem.model
         sites = model.likelihood.sites(problem.probe.output)
-        if all(site.shape == (1,) for site in sites):
+        if not sites or (isinstance(model.likelihood, Gaussian) and sites[0].shape == (1,)):
             return {site.name: problem.probe.output.new_ones(1) for site in sites}
         return score(model, {}, problem.rows, problem.pass_size())[1]
 

@@ -182,7 +182,9 @@ class MAP(Method):
         scale = float(self.logit_scale)
         posterior = DrawsPosterior(model, problem.target_shape, draws, logit_scale=scale)
         learned = {name: values[name].tolist() for name in own}
-        doubtful = bool(own) and not noise_held_out and _noise_may_have_collapsed(problem, values)
+        doubtful = (
+            NOISE in own and not noise_held_out and _noise_may_have_collapsed(problem, values)
+        )
         posterior.record = self._record(
             learned=learned,
             gradient_steps=steps,

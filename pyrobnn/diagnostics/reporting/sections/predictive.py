@@ -40,7 +40,8 @@ def build(evidence: Evidence) -> Section | None:
 
 def _check(entry: Entry, evidence: Evidence) -> Picture:
     draws, preprocessing = entry.draws, entry.post.preprocessing
-    values = thin(draws.observed.size, _MAX_VALUES)
+    counted = np.flatnonzero(draws.observed != entry.post.model.likelihood.ignore_index)
+    values = counted[thin(len(counted), _MAX_VALUES)]
     observed = draws.observed.reshape(-1)[values]
     replicated = draws.replicated.reshape(draws.count, -1)[thin(draws.count, NUM_REPLICATES)][
         :, values
