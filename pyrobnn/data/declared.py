@@ -29,6 +29,9 @@ class Data(TableOptions):
         test_fraction: The share of a table to test on, if it has no standard splits; 0.2 if unset.
         valid_fraction: The share of the training rows set aside for validation.
         train_rows: Keep at most this many training rows, after the validation rows are cut.
+        per_class: Keep exactly this many training rows of each class, in place of `train_rows`.
+        half: Train and validate on half 1 or half 2 of the training rows. The halves have the
+            classes in proportion, share no row, and for images are the same in every split.
         test_rows: Keep at most this many rows of the test set and of each OOD set.
         classes: Keep only these classes, by label or, for images, by number.
         threshold: Turn a numeric target into two classes: below this, and this and up.
@@ -53,6 +56,8 @@ class Data(TableOptions):
     test_fraction: float | None = None
     valid_fraction: float | None = None
     train_rows: int | None = None
+    per_class: int | None = None
+    half: int | None = None
     test_rows: int | None = None
     classes: Sequence[int | str] = ()
     threshold: float | None = None
@@ -69,7 +74,11 @@ class Data(TableOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fields(self, check_count, "train_rows", "test_rows", "image_size", minimum=2)
-        check_fields(self, check_count, "window", "max_tokens")
+        check_fields(self, check_count, "per_class", "window", "max_tokens")
+        if self.per_class and self.train_rows:
+            raise SettingError("'per_class' and 'train_rows' both size the training set; keep one.")
+        if self.half not in (None, 1, 2):
+            raise SettingError(f"half must be 1 or 2, not {self.half!r}.")
         if self.subgroup is not None:
             check_subgroup(self.subgroup)
         for name in ("test_fraction", "valid_fraction"):
@@ -118,7 +127,7 @@ class Data(TableOptions):
         if not self.has_text:
             idle.append("max_tokens")
         if self.window:
-            idle += ["classes", "threshold", "text"]
+            idle += ["classes", "per_class", "half", "threshold", "text"]
         for field in dataclasses.fields(self):
             if field.name in idle and getattr(self, field.name) != field.default:
                 kind = "windows of " if self.window and field.name != "window" else ""

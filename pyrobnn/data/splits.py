@@ -117,8 +117,9 @@ def _split_table(
     table: Table, apart: np.ndarray, data: Data, split: int, folder: Path | None, test: bool
 ) -> Split:
     classify = table.task == "classification"
-    if data.classes and not classify:
-        raise DataError(f"'classes' needs a classification task, but {data.name} is regression.")
+    if (data.classes or data.per_class) and not classify:
+        key = "classes" if data.classes else "per_class"
+        raise DataError(f"{key!r} needs a classification task, but {data.name} is regression.")
     labels = table.y.map(label).to_numpy(str) if classify else np.zeros(len(table.y))
     rows = np.flatnonzero(~apart)
     if data.source in (named.SINUSOID, named.SST2):
@@ -289,6 +290,9 @@ def _parts(
 ) -> dict[str, np.ndarray]:
     """Return the row numbers of each part. Every class that is kept has a training row."""
     parts = {}
+    if data.half:
+        first = _sample(train, labels, len(train) // 2, 0, "half")
+        train = first if data.half == 1 else np.setdiff1d(train, first)
     if data.classes:
         wanted, known = [label(name) for name in data.classes], sorted(set(labels.tolist()))
         kept = np.isin(labels, wanted)
@@ -309,6 +313,17 @@ def _parts(
     if data.train_rows:
         surplus = max(0, len(train) - data.train_rows)
         train = np.setdiff1d(train, _sample(train, labels, surplus, split, "train", spare=True))
+    if data.per_class:
+        members = {str(name): train[labels[train] == name] for name in np.unique(labels[train])}
+        name, rarest = min(members.items(), key=lambda item: len(item[1]))
+        if len(rarest) < data.per_class:
+            raise DataError(
+                f"per_class is {data.per_class}, but class {name} of {data.name} has only "
+                f"{len(rarest)} training rows."
+            )
+        random = np.random.default_rng(derive(split, "split", "per class"))
+        kept = np.concatenate([random.permutation(m)[: data.per_class] for m in members.values()])
+        train = np.sort(kept)
     return {"train": train, "test": _sample(test, labels, data.test_rows, split, "rows"), **parts}
 
 

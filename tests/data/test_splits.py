@@ -154,3 +154,19 @@ def test_the_public_sets_have_their_known_sizes(data_dir, source, train, test, f
 def test_options_that_would_do_nothing_or_harm_are_refused(options, message):
     with pytest.raises(SettingError, match=message):
         Data(**options)
+
+
+def test_halves_share_no_row_and_examples_per_class_are_exact_and_nested(tmp_path):
+    write_bars(tmp_path / "mnist")
+
+    def rows(number, **keys):
+        x, y = load_split(Data(source="mnist", **keys), number, tmp_path).train
+        return {image.numpy().tobytes() for image in x}, y.bincount().tolist()
+
+    (first, counts), (second, _) = rows(0, half=1), rows(1, half=2)
+    assert counts == [15] * 3 and len(first | second) == 90
+    (few, counts), (more, _) = rows(3, half=2, per_class=2), rows(3, half=2, per_class=5)
+    assert counts == [2] * 3 and few < more < second
+    assert rows(4, half=2, per_class=2)[0] != few
+    with pytest.raises(DataError, match="class 0 of mnist has only 15"):
+        rows(0, half=1, per_class=16)
