@@ -10,14 +10,17 @@ from typing import Any
 
 from pyrobnn.errors import SettingError
 from pyrobnn.inference import METHODS, NAMED_METHODS, Method
-from pyrobnn.models.declared import build_priors
 from pyrobnn.settings import build, check_keys, declare, suggest
+from pyrobnn.study.carried import build_priors
 from pyrobnn.study.model import Model, read_model
 from pyrobnn.study.toml import construct, read_toml
 
 # The prior that a method needs, by command-line name, as a [prior] table. A model that declares
 # no prior gets it; under a method that is not listed, it gets Isotropic.
-NEEDED_PRIORS: dict[str, Mapping[str, Any]] = {"px-sghmc": {"type": "Expanded"}}
+NEEDED_PRIORS: dict[str, Mapping[str, Any]] = {
+    "px-sghmc": {"type": "Expanded"},
+    "low-rank-vi": {"type": "LowRank"},
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Arm:
         model: A model of its own, in place of each of the study's.
         prior: A prior of its own, in place of the model's.
         pretrained: Start from the network that the study's `[pretrain]` stage fitted.
+        transfer: False keeps the arm from starting at the weights of the `[transfer]` stage.
+        progressive: Give each task of a sequence a new column, as `fit_progressive` does.
         use_valid: Hand the validation rows, if there are any, to `fit` as `valid=`.
         grid: Lists of values under `method` and `prior`. The combination with the lowest NLL
             on the validation rows is the one that is tested.
@@ -49,6 +54,8 @@ class Arm:
     model: Model | None = None
     prior: Mapping[str, Any] | None = None
     pretrained: bool = False
+    transfer: bool = True
+    progressive: bool = False
     use_valid: bool = True
     grid: Mapping[str, Any] = field(default_factory=dict)
 

@@ -9,12 +9,15 @@ from typing import Any
 from pyrobnn.data.splits import Split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.models import BNN, Bernoulli, Heteroscedastic
-from pyrobnn.models.declared import build_likelihood, build_priors
+from pyrobnn.models.declared import build_likelihood
 from pyrobnn.models.nets import NETS
 from pyrobnn.seeds import seeded
 from pyrobnn.settings import build, check_choice, check_keys
+from pyrobnn.study.carried import build_priors
+from pyrobnn.study.timm_net import TIMM, timm_network
 from pyrobnn.study.toml import construct, read_toml
 
+_NETS: dict[str, Any] = {**NETS, TIMM: timm_network}
 _LIKELIHOODS = {"regression": {"type": "Gaussian"}, "classification": {"type": "Categorical"}}
 _INPUTS = {  # what a network takes, by the size that only such data has
     "in_channels": "images",
@@ -40,7 +43,7 @@ class Model:
     likelihood: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("'type' in [net]", self.net.get("type"), NETS)
+        check_choice("'type' in [net]", self.net.get("type"), _NETS)
         check_keys(self.net, ["type", *self._net_arguments], f"[net] ({self.net['type']})")
         if self.prior is not None:
             build_priors(self.prior, "[prior]")
@@ -76,7 +79,7 @@ class Model:
                     f"{size}. Leave the key out to have it filled in."
                 )
         with seeded(seed, "net"):
-            net = build({**sizes, **self.net}, NETS, f"[net] of model {self.name!r}")
+            net = build({**sizes, **self.net}, _NETS, f"[net] of model {self.name!r}")
         if weights is not None:
             net.load_state_dict(weights)
         prior = build_priors(self.prior or {"type": "Isotropic"}, "[prior]")
@@ -95,7 +98,7 @@ class Model:
 
     @property
     def _net_arguments(self) -> list[str]:
-        return list(inspect.signature(NETS[self.net["type"]]).parameters)
+        return list(inspect.signature(_NETS[self.net["type"]]).parameters)
 
 
 def read_model(entry: Any, folder: Path, where: str) -> Model:
