@@ -94,7 +94,8 @@ class Run:
         """Return where the result of `score` is kept."""
         candidates = arm.candidates(self.model)
         fits = [(self._key(c, arm.pretrained, arm.use_valid), c.choice) for c in candidates]
-        return self.cache / "cells" / f"{key(fits, self.source.test_key, self.study.angles)}.json"
+        name = key(fits, self.source.test_key, self.study.angles, self._scoring)
+        return self.cache / "cells" / f"{name}.json"
 
     def posterior(self, arm: Arm) -> Posterior:
         """Return the posterior that `score` tests."""
@@ -118,6 +119,14 @@ class Run:
         start = self._key(self.pretraining, pretrained=False, use_valid=True)
         name = key(start, self.model.name, self.source.test_key, angles, grid)
         return stored(self.cache / "sweeps" / f"{name}.nc", write)
+
+    @property
+    def _drawing(self) -> dict[str, Any]:
+        return {"num_samples": self.study.num_samples, "seed": self.seed}
+
+    @property
+    def _scoring(self) -> dict[str, Any]:
+        return {"level": self.study.level, **self._drawing}
 
     def _key(self, candidate: Candidate, pretrained: bool, use_valid: bool) -> str:
         start = self._key(self.pretraining, False, True) if pretrained else None
@@ -168,16 +177,19 @@ class Run:
                 post = self._open(candidate, arm)
             except DivergenceError as error:
                 return {"valid_nll": math.inf, "error": str(error)}
-            scores = diagnostics.evaluate(post, self.source.load().valid, seed=self.seed)
+            scores = diagnostics.evaluate(post, self.source.load().valid, **self._scoring)
             return {"valid_nll": scores["nll"], **_cost(post)}
 
-        name = self._key(candidate, arm.pretrained, arm.use_valid)
+        name = key(self._key(candidate, arm.pretrained, arm.use_valid), self._drawing)
         return remembered(self.cache / "trials" / f"{name}.json", compute)
 
     def _score(self, arm: Arm) -> dict[str, Any]:
         chosen, trials = self._choose(arm)
         post, split = self.posterior(arm), self.source.load()
-        facts: dict[str, Any] = _cost(post)
+        facts: dict[str, Any] = _cost(post) | split.baselines
+        facts["parameters"] = post.record.num_parameters
+        if "kl_weight" in post.record.settings:
+            facts["kl_weight"] = post.record.settings["kl_weight"]
         if arm.pretrained:
             facts |= {f"pretrain_{k}": v for k, v in _cost(load(self.pretrain())).items()}
         if trials:
@@ -185,11 +197,11 @@ class Run:
         if post.record.warnings:
             facts["warnings"] = " ".join(post.record.warnings)
         tests = [
-            {"rotation": angle, **diagnostics.evaluate(post, split.rotated(angle), seed=self.seed)}
+            {"rotation": angle, **diagnostics.evaluate(post, split.rotated(angle), **self._scoring)}
             for angle in self.study.angles
         ]
         ood = [
-            {"ood": name, **diagnostics.evaluate_ood(post, split.test, x, seed=self.seed)}
+            {"ood": name, **diagnostics.evaluate_ood(post, split.test, x, **self._drawing)}
             for name, x in split.ood.items()
         ]
         return {"tests": tests, "ood": ood, "trials": trials, "facts": facts}

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyrobnn.data.declared import HELD_OUT, Data, check_distinct_counts
+from pyrobnn.data.declared import NAMED_OOD, Data, check_distinct_counts
 from pyrobnn.data.named import IMAGES, TABLES
+from pyrobnn.diagnostics.scores import LEVEL
 from pyrobnn.errors import SettingError
 from pyrobnn.inference import METHODS
 from pyrobnn.inference.methods import MAP, Laplace
 from pyrobnn.models.declared import build_priors
-from pyrobnn.settings import build, check_positive, suggest
+from pyrobnn.settings import build, check_count, check_fields, check_positive, suggest
 from pyrobnn.study.arms import Arm, read_arm, read_method
 from pyrobnn.study.model import Model, read_model
 from pyrobnn.study.toml import construct, read_toml
@@ -73,6 +74,9 @@ class Study:
         models: Left out, the default MLP.
         seeds: Each gives a run, from its own initial weights.
         rotations: Angles in degrees by which to rotate the test images, besides 0.
+        num_samples: How many draws a prediction averages; left out, as in `Posterior.predict`.
+        level: The probability of the intervals whose coverage and width are scored.
+        report: Whether to write the HTML reports, which can cost more than a large model's fit.
     """
 
     name: str
@@ -83,9 +87,15 @@ class Study:
     rotations: Sequence[float] = ()
     pretrain: Pretrain | None = None
     sweep: Sweep | None = None
+    num_samples: int | None = None
+    level: float = LEVEL
+    report: bool = True
 
     def __post_init__(self) -> None:
         check_distinct_counts("seeds", self.seeds)
+        check_fields(self, check_count, "num_samples")
+        if not 0 < self.level < 1:
+            raise SettingError(f"level must lie between 0 and 1, as in 0.95, not {self.level!r}.")
         for key in ("data", "models", "methods"):
             check_names(key, [entry.name for entry in getattr(self, key)])
         own = [arm.model for arm in self.methods if arm.model]
@@ -97,7 +107,7 @@ class Study:
         for data in self.data:
             if (self.rotations or self.sweep) and not data.has_images:
                 raise SettingError(f"Rotations and sweeps need images, but {data.name} is a table.")
-            if not data.valid_fraction and any(arm.grid for arm in self.methods):
+            if not data.has_valid and any(arm.grid for arm in self.methods):
                 raise SettingError(
                     f"A grid is judged on validation rows; set valid_fraction for {data.name}."
                 )
@@ -163,5 +173,5 @@ def _read_data(entry: Any, folder: Path, where: str) -> Data:
     data = construct(Data, table, where)
     if data.has_images:
         return data
-    ood = [name if name == HELD_OUT else str((folder / name).resolve()) for name in data.ood]
+    ood = [name if name in NAMED_OOD else str((folder / name).resolve()) for name in data.ood]
     return dataclasses.replace(data, ood=ood)

@@ -137,7 +137,7 @@ def _write_ups(
             path.unlink(missing_ok=True)
             arms = [(run, arm) for run, arm in shown if arm.model or run.model is model]
             files = [file for run, file in swept if run.model is model]
-            if arms:
+            if arms and study.report:
                 title = f"{study.name}: {model.name} on {data.name}"
                 yield str(path), partial(_report, arms, files, title, path)
 

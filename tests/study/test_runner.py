@@ -86,6 +86,15 @@ def test_a_cell_is_the_plain_fit_and_evaluation(run, fits, tmp_path):
     assert results.scores["nll"].nunique() == 2 and not results.failures
 
 
+def test_the_scoring_keys_rescore_without_a_refit(run, fits, tmp_path):
+    text = TABLE.replace('"MAP"', '"VI", kl_weight = 0.5')
+    usual = run(text).scores
+    assert list(usual["kl_weight"]) == [0.5] * 2 and usual["parameters"].min() >= 2 * 13
+    assert (run("level = 0.5" + text).scores["width"] < usual["width"] / 2).all()
+    assert (run("num_samples = 2\nreport = false" + text).scores["nll"] != usual["nll"]).all()
+    assert len(fits) == 2 and not list(tmp_path.glob("out/**/report.html"))
+
+
 def test_an_interrupted_study_resumes_to_the_same_result(run, fits, monkeypatch):
     whole, counting = run(TABLE, out="whole"), cells.fit
 
@@ -132,7 +141,7 @@ def test_a_grid_is_judged_on_the_validation_rows_alone(run, fits, monkeypatch):
             raise DivergenceError("at step 1")
         return counting(model, data, method, **options)
 
-    def evaluate(post, data, seed):  # validation rows prefer few epochs, and test rows many
+    def evaluate(post, data, **_):  # validation rows prefer few epochs, and test rows many
         judged.append(len(data[1]))
         return {"nll": post.record.settings["epochs"] * (1 if len(data[1]) == 14 else -1)}
 
