@@ -1,7 +1,7 @@
 """The processes that `torchrun` starts, which all run the same script and share its work.
 
 They talk over a gloo group of their own, so a script's default process group is left alone.
-Without `torchrun` there is one rank, and nothing here communicates.
+Without `torchrun`, or outside `sharing`, there is one rank and nothing here communicates.
 """
 
 import functools
@@ -23,12 +23,12 @@ T = TypeVar("T")
 
 _ARRIVAL = timedelta(minutes=5)
 _PATIENCE = timedelta(days=20)  # a slow rank is waited for; a dead one closes its connection
-_alone = ContextVar("alone", default=False)
+_sharing: ContextVar[bool | None] = ContextVar("sharing", default=None)
 
 
 def count() -> int:
     """Return how many ranks share the present work."""
-    if _alone.get() or "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
+    if not _sharing.get() or "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         return 1
     return int(os.environ.get("WORLD_SIZE", 1))
 
@@ -38,7 +38,7 @@ def own() -> int:
     return int(os.environ["RANK"]) if count() > 1 else 0
 
 
-def own_device(device: torch.device | str | None) -> torch.device | str | None:
+def own_device(device: T) -> T | str:
     """Read a bare "cuda" as this rank's own GPU."""
     if str(device) != "cuda" or "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
         return device
@@ -46,13 +46,13 @@ def own_device(device: torch.device | str | None) -> torch.device | str | None:
 
 
 @contextmanager
-def alone(on: bool = True) -> Iterator[None]:
-    """Run a block that the other ranks take no part in."""
-    token = _alone.set(on or _alone.get())
+def sharing(on: bool) -> Iterator[None]:
+    """Run a block with all ranks, or alone. Within a block that is run alone, all are."""
+    token = _sharing.set(on and _sharing.get() is not False)
     try:
         yield
     finally:
-        _alone.reset(token)
+        _sharing.reset(token)
 
 
 def summed(tensor: Tensor) -> Tensor:

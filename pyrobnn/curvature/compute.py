@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from pyrobnn import ranks
 from pyrobnn.curvature.base import Curvature
 from pyrobnn.curvature.blockwise import BlockwiseCurvature
 from pyrobnn.curvature.full import FullCurvature
@@ -33,6 +34,7 @@ def compute_curvature(
     rank: int | None = None,
     generator: torch.Generator | None = None,
     on_output: Callable[[Tensor], object] | None = None,
+    sharded: bool = False,
 ) -> Curvature:
     """Approximate G = Σ_n J_nᵀ H_n J_n. Memory does not grow with the number of rows.
 
@@ -50,6 +52,7 @@ def compute_curvature(
         rank: The most eigenpairs that "lowrank" keeps; by default 100.
         generator: The source of randomness for `mc_samples` and "lowrank".
         on_output: Called with the outputs (n, *O) of successive runs of rows, once for each row.
+        sharded: `batches` are this rank's share of the rows, and G is summed over the ranks.
 
     Raises:
         DataError: If there are no rows.
@@ -63,6 +66,8 @@ def compute_curvature(
     rank = min(layout.size, rank or DEFAULT_RANK)
     if generator is None:
         generator = torch.Generator(device).manual_seed(0)
+
+    over_ranks = ranks.summed if sharded else _as_it_is
 
     def summed(kind: str) -> dict[str, Tensor]:
         total: FullSum | BlockwiseSum | None = None
@@ -83,7 +88,7 @@ def compute_curvature(
                 if on_output is not None:
                     on_output(tape.output)
         assert total is not None
-        return _finite(total.tensors())
+        return _finite(total.tensors(over_ranks))
 
     with torch.inference_mode(False), torch.no_grad():
         if structure in ("diag", "kron"):
@@ -104,8 +109,9 @@ def compute_curvature(
         if on_output is not None:
             for x in _with_rows(batches):
                 on_output(lin.output(x))
+        ggn = GGN(lin, lambda: _with_rows(batches), hessian)
         pairs = lanczos(
-            GGN(lin, lambda: _with_rows(batches), hessian).multiply,
+            lambda vectors: over_ranks(ggn.multiply(vectors)),
             layout.size,
             rank,
             tolerance=0.01,
@@ -150,6 +156,10 @@ def _holds_matrix(blocks: Sequence[Block]) -> bool:
     """Whether "lowrank" forms G, which takes one pass and is quick for a lone dense layer."""
     lone = len(blocks) == 1 and blocks[0].kind == "linear"
     return sum(block.size for block in blocks) <= (8192 if lone else 2048)
+
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _with_rows(batches: Batches) -> Iterator[Inputs]:

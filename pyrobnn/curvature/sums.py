@@ -1,6 +1,6 @@
 """Running sums, in float64, that turn tapes into the tensors of a curvature."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -47,11 +47,12 @@ class BlockwiseSum:
             for block, part in zip(self._diagonal, parts, strict=True):
                 self._add(f"diagonal/{block.name}", part.square_sum())
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """Return the sums, with each gradient factor divided by its number of positions."""
-        for key, positions in self._positions.items():
-            self._sums[key] /= max(1, positions)
-        return self._sums
+        sums = {key: over_ranks(self._sums[key]) for key in sorted(self._sums)}
+        for key in sorted(self._positions):
+            sums[key] /= max(1, int(over_ranks(torch.tensor(self._positions[key]))))
+        return sums
 
     def _add_factors(self, block: Block, layer: Layer, grads: Tensor, *, inputs: bool) -> None:
         rows, columns = f"rows/{block.name}", f"columns/{block.name}"
@@ -100,7 +101,7 @@ class FullSum:
             for run in slices(self._layout.size, 1, _PANEL):
                 self._upper[run, run.start :].addmm_(rows[:, run].T, rows[:, run.start :])
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """Return the symmetric matrix in the flat order."""
         layout, matrix = self._layout, self._upper.triu_()
         matrix += matrix.triu(1).T
@@ -114,7 +115,7 @@ class FullSum:
         order = layout.from_matrices(
             [part.view(b.matrix_shape) for part, b in zip(indices, layout.blocks, strict=True)]
         )
-        return {"matrix": matrix[order[:, None], order]}
+        return {"matrix": over_ranks(matrix[order[:, None], order])}
 
     def _add_dense_layer(self, grads: Tensor, inputs: Tensor) -> None:
         """Add Σ_n (Σ_c g gᵀ) ⊗ a aᵀ, from the upper triangles of both."""

@@ -1,5 +1,6 @@
 """Labelled data of a known total size, read in batches."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -139,12 +140,21 @@ class Rows:
 
     def subset(self, rows: Tensor) -> "Rows":
         """Return the rows with these numbers as data of their own."""
-        part = object.__new__(Rows)
-        vars(part).update(vars(self))
+        part = copy.copy(self)
         if self._tensors is None:
             part._dataset = torch_data.Subset(self._dataset, rows.tolist())
         else:
             part._tensors = self.select(rows.to(self._device))
+        return part
+
+    def shard(self, index: int, count: int) -> "Rows":
+        """Return run number `index` of `count` even runs of rows."""
+        start, stop = (len(self) * at // count for at in (index, index + 1))
+        part = copy.copy(self)
+        if self._tensors is None:
+            part._dataset = torch_data.Subset(self._dataset, range(start, stop))
+        else:
+            part._tensors = take(self._tensors[0], slice(start, stop)), self._tensors[1][start:stop]
         return part
 
     def tensors(self) -> Batch:

@@ -16,25 +16,25 @@ class DrawStore:
     which vanish with the tensors.
 
     Attributes:
+        shape: The numbers of chains and of draws.
         draws: The tensors by name, which exist from the first `put`.
         on_disk: Whether they are memory maps.
     """
 
     def __init__(self, chains: int, draws: int, memory_budget_gb: float = math.inf) -> None:
-        self._shape, self._budget = (chains, draws), memory_budget_gb * 2**30
+        self.shape, self._budget = (chains, draws), memory_budget_gb * 2**30
         self.draws: dict[str, Tensor] = {}
         self.on_disk = False
 
-    def put(self, chains: slice, draw: int | slice, values: Mapping[str, Tensor]) -> None:
-        """Copy in values that lead with these chains, and with these draws if `draw` is a slice."""
+    def put(self, chains: slice, draws: slice, values: Mapping[str, Tensor]) -> None:
+        """Copy in values of shape (chains, draws, ...)."""
         if not self.draws:
-            lead = 2 if isinstance(draw, slice) else 1
-            shapes = {name: self._shape + value.shape[lead:] for name, value in values.items()}
+            shapes = {name: self.shape + value.shape[2:] for name, value in values.items()}
             size = sum(math.prod(shapes[name]) * v.element_size() for name, v in values.items())
             self.on_disk = size > self._budget
             self.draws = {name: self._empty(shapes[name], v.dtype) for name, v in values.items()}
         for name, value in values.items():
-            self.draws[name][chains, draw] = value.detach()
+            self.draws[name][chains, draws] = value.detach()
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

@@ -11,17 +11,18 @@ from typing import Any
 import pyro
 import torch
 
-from pyrobnn import seeds
+from pyrobnn import ranks, seeds
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.inference import checks
+from pyrobnn.inference.checkpoints.scope import guarded
 from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
 from pyrobnn.inference.problem import Problem, with_state_of
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.posterior.size import count_parameters
-from pyrobnn.settings import check_count
+from pyrobnn.settings import check_choice, check_count
 
 
 def fit(
@@ -38,6 +39,8 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
     preprocessing: Preprocessing | None = None,
+    on_interrupt: str = "return",
+    distributed: bool = True,
 ) -> Posterior:
     """Infer a posterior. The model, Pyro's store and the global random state stay as they were.
 
@@ -51,35 +54,44 @@ def fit(
         init: Start from another posterior of the same network.
         valid: Held-out rows, for MAP's early stopping and for tuning Laplace.
         device: Where to compute. Left out, it is where the network is.
-        workers: Processes to spread chains and ensemble members over.
-        checkpoint: Not available yet; anything but `None` raises.
+        workers: Processes to spread chains, walks and ensemble members over.
+        checkpoint: A folder to keep the progress in. The same call goes on from there, to the
+            result that it would have had anyway.
         progress: Show a bar, if standard error is a terminal.
         preprocessing: Takes `data` and `valid` as raw table columns. The posterior keeps it, and
             so predicts from raw columns in the target's units.
+        on_interrupt: On Ctrl-C, "return" gives the draws or members so far with a warning, if there
+            are any, and "raise" lets the `KeyboardInterrupt` through.
+        distributed: Under `torchrun`, share the work between the ranks, which must all make this
+            call. With `False`, each rank fits on its own.
 
     Raises:
         DataError: If a row is unusable or the shapes do not match, before any training.
         IncompatibleError: If the method cannot treat the model, before any training.
         DivergenceError: If a chain or an optimiser blows up.
+        FormatError: If `checkpoint` is damaged, or belongs to another fit.
+        WorkerError: If another process that shared the work died.
     """
     started = time.perf_counter()
     _check_arguments(model, method, seed, pretrained, init, workers)
-    if checkpoint is not None:
-        raise SettingError(
-            "checkpoint= is not available yet. `pyrobnn run` resumes by finished fit."
-        )
+    check_choice("on_interrupt", on_interrupt, ("return", "raise"))
     if preprocessing is not None and (preprocessing.classes is None) != (
         model.likelihood.task == "regression"
     ):
         raise IncompatibleError(f"The preprocessing was not learned for {model.likelihood.task}.")
-    model, preprocessing = checks.in_network_units(model.on_device(device), preprocessing)
+    model = model.on_device(ranks.own_device(device))
+    model, preprocessing = checks.in_network_units(model, preprocessing)
 
     with (
+        ranks.sharing(distributed),
         seeds.seeded(seed, "fit"),
         pyro.validation_enabled(False),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
+        if ranks.count() > 1:  # a script rarely seeds the network that each rank builds
+            state = model.network.state_dict({})
+            model = model.with_weights(ranks.from_rank(0, state, model.network.device))
         rows = model.rows(preprocess(data, preprocessing))
         model, found, digest = checks.bind(model, rows)
         valid_rows = None if valid is None else model.rows(preprocess(valid, preprocessing))
@@ -101,6 +113,7 @@ def fit(
             init=init,
             workers=workers,
             label=None,
+            keeps_partial=on_interrupt == "return" and ranks.count() == 1,
         )
         notes: list[str] = []
         if method is None:
@@ -115,7 +128,9 @@ def fit(
         early += checks.output_warnings(model, found)
         for message in early:
             warn(message)
-        posterior = method.run(replace(problem, label=type(method).__name__ if progress else None))
+        label = type(method).__name__ if progress and not ranks.own() else None
+        with guarded(replace(problem, label=label), method, checkpoint) as problem:
+            posterior = method.run(problem)
 
     record = posterior.record
     late = [*checks.batch_norm_warnings(posterior.model), *record.warnings]

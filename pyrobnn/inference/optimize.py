@@ -1,14 +1,16 @@
 """Optimisers over a target's flat vector."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyrobnn.errors import DivergenceError
+from pyrobnn.inference.checkpoints.folder import Checkpoint, Loop
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.models import BNN, Frozen
@@ -34,16 +36,24 @@ def adam(
     lr: float,
     label: str | None = None,
     stop: Callable[[int], bool] | None = None,
+    checkpoint: Checkpoint | None = None,
+    carried: Mapping[str, Any] | None = None,
 ) -> int:
     """Minimise in place with Adam (β = 0.9, 0.99) under a cosine decay; return the steps taken.
 
     `gradient(step)` is evaluated at `parameters`. `stop(steps_taken)` is asked now and then.
+    `carried` holds whatever else those two change, for the `checkpoint` to keep.
     `torch.optim.Adam` is not used because its bookkeeping costs as much as a small network's step.
     """
     mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
     scratch, interval = torch.empty_like(parameters), max(1, steps // _CHECKS)
+    own = {"parameters": parameters, "mean": mean, "square": square}
+    loop = Loop(checkpoint and checkpoint.next("adam"), {**own, **(carried or {})})
+    if loop.finished:
+        return loop.done
     with progress_bar(label, steps) as advance:
-        for step in range(1, steps + 1):
+        advance(loop.done)
+        for step in range(loop.done + 1, steps + 1):
             slope = gradient(step)
             mean.lerp_(slope, 0.1)
             # The floor keeps weights that have no gradient out of the slow subnormal numbers.
@@ -62,7 +72,9 @@ def adam(
                     )
                 advance(interval)
                 if stop is not None and stop(step):
+                    loop.reached(step, finished=True)
                     return step
+            loop.reached(step, finished=step == steps)
     return steps
 
 

@@ -1,6 +1,6 @@
 """What a method is given: a model bound to checked data, and how to start."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError
+from pyrobnn.inference.checkpoints.folder import Checkpoint
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.models import BNN, Frozen, Point
 from pyrobnn.network.head import features, head_network
@@ -30,6 +31,8 @@ class Problem:
         target_shape: The shape of one row's targets in predictions.
         points_trained: Whether the network already holds the final `Point()` weights.
         label: What the progress bar says, or `None` for no bar.
+        checkpoint: Where its loops keep their state.
+        keeps_partial: Whether Ctrl-C gives the draws or members so far.
         index: Which ensemble member this is.
     """
 
@@ -44,6 +47,8 @@ class Problem:
     init: Posterior | None
     workers: int
     label: str | None
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    keeps_partial: bool = False
     index: int = 0
 
     @property

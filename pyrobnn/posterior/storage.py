@@ -1,22 +1,17 @@
 """Posteriors as safetensors files; docs/saving.md gives the format."""
 
-import json
 import os
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from pyrobnn.curvature import restore_curvature
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.errors import FormatError, SettingError
-from pyrobnn.files import replacing
 from pyrobnn.models import BNN, Frozen, LastLayer, Likelihood, Prior
 from pyrobnn.models.likelihoods import LIKELIHOODS
 from pyrobnn.models.plan import Priors
@@ -31,32 +26,15 @@ from pyrobnn.posterior.mean_field import MeanFieldPosterior
 from pyrobnn.posterior.mixture import MixturePosterior
 from pyrobnn.posterior.record import Record
 from pyrobnn.settings import build, declare
+from pyrobnn.tensor_files import Format
 
 FORMAT_VERSION = 1
+_FORMAT = Format("posterior", "pyrobnn_format", FORMAT_VERSION)
 
 
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """Write `posterior` to `path`, atomically."""
-    header, parts = _pack(posterior)
-    # safetensors refuses tensors that share memory, as views of one flat buffer do.
-    tensors = {
-        name: part.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, part in parts.items()
-    }
-    text = json.dumps(header)
-    metadata = {
-        "pyrobnn_format": str(FORMAT_VERSION),
-        "posterior": text,
-        "crc32": _checksum(text, tensors),
-    }
-    with replacing(path) as scratch:
-        scratch.touch()
-        permissions = scratch.stat().st_mode  # safetensors would leave the file private
-        try:
-            save_file(tensors, scratch, metadata)
-        except SafetensorError as error:
-            raise OSError(f"Could not write {path}: {error}") from None
-        scratch.chmod(permissions)
+    _FORMAT.write(path, *_pack(posterior))
 
 
 def load(
@@ -81,24 +59,7 @@ def load(
     """
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {os.fspath(path)!r}.")
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get("pyrobnn_format", "")
-            if not version.isdigit():
-                raise FormatError(f"{path} is a safetensors file, but not a pyrobnn posterior.")
-            if int(version) > FORMAT_VERSION:
-                raise FormatError(
-                    f"{path} has format {version}, and this pyrobnn reads up to {FORMAT_VERSION}. "
-                    f"Upgrade pyrobnn."
-                )
-            # Copies, since the file may be replaced while the posterior is in use.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise FormatError(f"{path} is cut short or is not a saved posterior ({error}).") from None
-    if _checksum(metadata.get("posterior", ""), tensors) != metadata.get("crc32"):
-        raise FormatError(f"{path} is damaged: its contents do not match its checksum.")
-
+    header, tensors = _FORMAT.read(path)
     if device is None:
         device = "cpu" if net is None else next((p.device for p in net.parameters()), "cpu")
     own = prior.values() if isinstance(prior, Mapping) else [prior]
@@ -107,7 +68,6 @@ def load(
         type(item).__name__: type(item) for item in given if isinstance(item, Prior | Likelihood)
     }
     try:
-        header = json.loads(metadata["posterior"])
         return _unpack(header, tensors, net, classes | PRIORS | LIKELIHOODS, torch.device(device))
     except SettingError as error:
         raise FormatError(
@@ -224,11 +184,3 @@ def _within(folder: str, tensors: Values, device: torch.device | None = None) ->
     return {
         n.removeprefix(prefix): t.to(device) for n, t in tensors.items() if n.startswith(prefix)
     }
-
-
-def _checksum(text: str, tensors: Values) -> str:
-    value = zlib.crc32(text.encode())
-    for name in sorted(tensors):
-        data = tensors[name].reshape(-1).view(torch.uint8).numpy()
-        value = zlib.crc32(data.data, zlib.crc32(name.encode(), value))
-    return f"{value:08x}"

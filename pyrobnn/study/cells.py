@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -152,10 +153,15 @@ class Run:
                 device=self.device,
                 progress=False,
                 preprocessing=split.preprocessing,
+                checkpoint=progress,
+                on_interrupt="raise",
             ).save(path)
 
         name = self._key(candidate, pretrained, use_valid)
-        return stored(self.cache / "fits" / f"{name}.safetensors", write)
+        progress = self.cache / "checkpoints" / key(name, str(self.device))
+        path = stored(self.cache / "fits" / f"{name}.safetensors", write)
+        shutil.rmtree(progress, ignore_errors=True)
+        return path
 
     def _open(self, candidate: Candidate, arm: Arm) -> Posterior:
         return load(self._fit(candidate, arm.pretrained, arm.use_valid), device=self.device)

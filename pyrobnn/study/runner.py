@@ -7,14 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import joblib
-
-from pyrobnn import diagnostics
+from pyrobnn import diagnostics, ranks
 from pyrobnn.data.named import data_folder
 from pyrobnn.data.splits import load_split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.files import replacing
-from pyrobnn.inference.parallel import pool
+from pyrobnn.inference.parallel import finishing
 from pyrobnn.network.functional import check_device
 from pyrobnn.settings import check_count
 from pyrobnn.study import console
@@ -28,6 +26,7 @@ Cell: TypeAlias = tuple[Run, Arm]
 Job: TypeAlias = tuple[str, Callable[[], Any]]  # a title for messages, and the work
 
 
+@ranks.sharing(True)
 def run_study(
     study: Study,
     out: str | os.PathLike[str],
@@ -47,10 +46,12 @@ def run_study(
     """
     check_count("workers", workers)
     check_device(device)
+    device = ranks.own_device(device)
     out = Path(out).resolve()
     cells, swept = _plan(study, data_folder(data), out / "cache", device)
     out.mkdir(parents=True, exist_ok=True)
     todo = [(run, arm) for run, arm in cells if not run.score_file(arm).exists()]
+    ranks.gathered(None)  # no rank may finish a cell before all have seen which are left
     console.say(f"{study.name}: {len(cells)} cells, of which {len(cells) - len(todo)} are done.")
 
     failures: list[str] = []
@@ -63,7 +64,8 @@ def run_study(
     cells = [(run, arm) for run, arm in cells if run.score_file(arm).exists()]
     found = [({**run.labels, "method": arm.name}, run.score(arm)) for run, arm in cells]
     results = Results.collect(found, failures)
-    results.save(out)
+    if not ranks.own():
+        results.save(out)
 
     swept = [run for run in swept if _title(run) not in broken]
     files = attempt([(f"{_title(run)}, sweep", run.sweep) for run in swept])
@@ -104,9 +106,9 @@ def _title(run: Run) -> str:
 def _attempt_all(jobs: Sequence[Job], workers: int, failures: list[str]) -> list[Any]:
     """Do the jobs and return their values; one that fails gives None and joins `failures`."""
     values: list[Any] = [None] * len(jobs)
-    parallel = pool(max(1, min(workers, len(jobs))), return_as="generator_unordered")
-    outcomes = parallel(joblib.delayed(_attempt)(at, work) for at, (_, work) in enumerate(jobs))
-    for count, (at, values[at], error) in enumerate(outcomes, 1):
+    ranks.gathered(None)  # all that came before, such as deleting old reports, is done
+    attempts = [partial(_attempt, work) for _, work in jobs]
+    for count, (at, (values[at], error)) in enumerate(finishing(attempts, workers), 1):
         title = jobs[at][0]
         console.say(f"[{count}/{len(jobs)}] {title}" + (f" failed: {error}" if error else ""))
         if error:
@@ -114,11 +116,11 @@ def _attempt_all(jobs: Sequence[Job], workers: int, failures: list[str]) -> list
     return values
 
 
-def _attempt(at: int, work: Callable[[], Any]) -> tuple[int, Any, str]:
+def _attempt(work: Callable[[], Any]) -> tuple[Any, str]:
     try:
-        return at, work(), ""
+        return work(), ""
     except Exception as error:  # one cell's fault, of any kind, must not cost the others
-        return at, None, console.explain(error)
+        return None, console.explain(error)
 
 
 def _write_ups(
@@ -134,7 +136,8 @@ def _write_ups(
         shown = [(r, a) for r, a in cells if (r.source.data.name, r.source.split, r.seed) == first]
         for model in study.models:
             path = out / data.name / model.name / "report.html"
-            path.unlink(missing_ok=True)
+            if not ranks.own():
+                path.unlink(missing_ok=True)
             arms = [(run, arm) for run, arm in shown if arm.model or run.model is model]
             files = [file for run, file in swept if run.model is model]
             if arms and study.report:

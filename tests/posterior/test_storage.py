@@ -92,7 +92,7 @@ def test_a_failed_write_leaves_the_earlier_file(saved, monkeypatch):
         Path(path).write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("pyrobnn.posterior.storage.save_file", full_disk)
+    monkeypatch.setattr("pyrobnn.tensor_files.save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         post.save(saved)
     assert saved.read_bytes() == before

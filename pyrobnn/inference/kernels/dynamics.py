@@ -1,7 +1,7 @@
 """One step of stochastic-gradient Hamiltonian dynamics (Chen, Fox and Guestrin, 2014)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,15 +47,25 @@ def update(
     position.addcmul_(momentum, step_size, value=step_factor)
 
 
-def noise_stream(like: Tensor, generators: Sequence[torch.Generator]) -> Iterator[Tensor]:
-    """Yield standard normal tensors shaped as `like`, (chains, size), a chain to a generator.
+class Noise:
+    """Standard normal tensors shaped as `like`, (chains, size), a chain to a generator.
 
     Each is valid until the next is taken.
     """
-    chains, size = like.shape
-    block = like.new_empty(chains, max(1, min(_NOISE_BLOCK // size, 256)), size)
-    steps = block.unbind(1)
-    while True:
-        for chain, generator in zip(block, generators, strict=True):
-            chain.normal_(generator=generator)
-        yield from steps
+
+    resumable = ("_generators", "_block", "_used")
+
+    def __init__(self, like: Tensor, generators: Sequence[torch.Generator]) -> None:
+        chains, size = like.shape
+        self._generators = list(generators)
+        self._block = like.new_zeros(chains, max(1, min(_NOISE_BLOCK // size, 256)), size)
+        self._steps = self._block.unbind(1)
+        self._used = len(self._steps)
+
+    def __next__(self) -> Tensor:
+        if self._used == len(self._steps):
+            for chain, generator in zip(self._block, self._generators, strict=True):
+                chain.normal_(generator=generator)
+            self._used = 0
+        self._used += 1
+        return self._steps[self._used - 1]

@@ -34,6 +34,8 @@ class PXSGHMCKernel(SGHMCKernel):
         **options: As for `SGHMCKernel`.
     """
 
+    resumable = (*SGHMCKernel.resumable, "_heat", "_factor_decay")
+
     def __init__(
         self, model: Callable[..., Any], *, expansion_friction: float | None = None, **options: Any
     ) -> None:
@@ -52,6 +54,7 @@ class PXSGHMCKernel(SGHMCKernel):
                 "use SGHMCKernel."
             )
         self._heat = [0.0] * len(position)  # each chain's least γ / ε
+        self._factor_decay = position.new_zeros(0)
         super().start(target, position, chain_seeds, warmup_steps)
 
     def advance(self) -> None:

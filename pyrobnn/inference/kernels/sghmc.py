@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError, SettingError
-from pyrobnn.inference.kernels.dynamics import Coefficients, noise_stream, update
+from pyrobnn.inference.kernels.dynamics import Coefficients, Noise, update
 from pyrobnn.inference.kernels.step_size import StepSizeFinder
 from pyrobnn.inference.targets import DirectTarget, Target
 from pyrobnn.inference.targets.from_call import target_of_call
@@ -45,6 +45,12 @@ class SGHMCKernel(MCMCKernel):
         sgld: Forget the momentum at every step, which gives SGLD with step ε².
         init_strategy: Where a hand-written model starts, as in Pyro. A `BNN` starts at its network.
     """
+
+    resumable: tuple[str, ...] = (
+        *("position", "momentum", "steps", "finders", "_gradients", "_noise", "_coefficients"),
+        *("_step_sizes", "_caution", "_next_tuning", "_lowest_noise"),
+        *("_safe_position", "_safe_potential"),
+    )
 
     def __init__(
         self,
@@ -119,7 +125,8 @@ class SGHMCKernel(MCMCKernel):
         batches = [seeds.generator(seed, "batches") for seed in chain_seeds]
         self._gradients = target.gradients(self.position, self.batch_size, batches)
         noise = [seeds.generator(seed, "noise", device=position.device) for seed in chain_seeds]
-        self._noise = noise_stream(position, noise)
+        self._noise = Noise(position, noise)
+        self._coefficients = Coefficients(*(position.new_zeros(0) for _ in range(3)))
         self.finders = [
             StepSizeFinder(target, self.batch_size, seed, position) for seed in chain_seeds
         ]
@@ -138,6 +145,8 @@ class SGHMCKernel(MCMCKernel):
         self._diverged = torch.zeros(len(self.position), dtype=torch.bool)
         for at in range(length):
             if self.steps == self._next_tuning or (self.steps % 10 == 0 and self._outgrown()):
+                if at and self.step_size is None:  # the last draw ended with a check
+                    self._check()
                 self._tune()
             gradient = self._gradients()
             if self._safe_potential is None:
@@ -213,8 +222,6 @@ class SGHMCKernel(MCMCKernel):
     def _tune(self) -> None:
         """Set the coefficients, and the step at which to set them next."""
         if self.step_size is None:
-            if self.steps:
-                self._check()
             falling = self.steps < self._warmup / 4
             noise = self.position[:, self._noise_sites]
             rose = (noise > self._lowest_noise + 0.5).any(1).tolist()

@@ -24,6 +24,8 @@ class StepSizeFinder:
     second for minibatches and for models with few weights.
     """
 
+    resumable = ("_batches", "_generator", "_direction", "_exact", "_noisy", "evaluations")
+
     def __init__(self, target: Target, batch_size: int | None, seed: int, like: Tensor) -> None:
         self._target = target
         self._batches = target.batches(batch_size, seeds.generator(seed, "curvature batches"))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrobnn import ranks
 from pyrobnn.curvature import Curvature, Linearization, compute_curvature
 from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Rows
@@ -143,7 +144,9 @@ def expand(
     """Expand around the network's own weights. The curvature's pass also gives the likelihood."""
     model, rows = hide_ignored(model, rows)
     network, likelihood, blocks = model.network, model.likelihood, model.random_blocks()
-    weights = network.weights
+    weights, sharded = network.weights, 1 < ranks.count() <= len(rows)
+    if sharded:
+        rows = rows.shard(ranks.own(), ranks.count())
     waiting: deque[Tensor] = deque()
     totals = torch.zeros(2, dtype=torch.float64, device=network.device)
     seen = entries = 0
@@ -176,7 +179,10 @@ def expand(
         rank=rank,
         generator=generator,
         on_output=on_output,
+        sharded=sharded,
     )
+    if sharded:
+        totals, entries = ranks.summed(totals), int(ranks.summed(torch.tensor(entries)))
     squares = torch.stack([block.to_matrix(weights).double().square().sum() for block in blocks])
     sizes = totals.new_tensor([block.size for block in blocks])
     log_likelihood, misfit = totals.tolist()

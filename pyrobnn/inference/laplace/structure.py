@@ -1,11 +1,8 @@
 """Which curvature to compute, decided before anything is allocated."""
 
-import os
-
-import torch
-
 from pyrobnn.curvature import memory_needed
 from pyrobnn.errors import IncompatibleError
+from pyrobnn.inference.limits import check_memory, fits, total_memory
 from pyrobnn.models import BNN
 from pyrobnn.network.probe import Probe
 
@@ -28,7 +25,7 @@ def check_gaussian_priors(model: BNN) -> None:
 def choose_structure(model: BNN, found: Probe, num_data: int, given: str, rank: int | None) -> str:
     """Return the structure given, or the richest that is cheap; raise if memory is short."""
     blocks, network = model.random_blocks(), model.network
-    size, available = sum(block.size for block in blocks), _memory(network.device)
+    size, available = sum(block.size for block in blocks), total_memory(network.device)
 
     def needed(structure: str) -> int:
         return memory_needed(structure, blocks, network.dtype, rank)
@@ -38,13 +35,13 @@ def choose_structure(model: BNN, found: Probe, num_data: int, given: str, rank: 
         if size <= _FULL_WEIGHTS and num_data * passes * size**2 <= _FULL_COST:
             return "full"
         return "kron" if needed("kron") <= available / 2 else "diag"
-    if needed(given) > 0.8 * available:
-        fitting = [repr(s) for s in ("kron", "diag") if needed(s) <= 0.8 * available]
-        raise IncompatibleError(
-            f"structure={given!r} over {size:,} weights needs about "
-            f"{needed(given) / 2**30:,.0f} GB, and {available / 2**30:.0f} GB are here. Use "
-            f"{''.join(f'structure={s}, ' for s in fitting)}or a LastLayer prior."
-        )
+    fitting = [f"structure={s!r}, " for s in ("kron", "diag") if fits(needed(s), network.device)]
+    check_memory(
+        needed(given),
+        network.device,
+        f"structure={given!r} over {size:,} weights",
+        f"Use {''.join(fitting)}{'or ' * bool(fitting)}a LastLayer prior.",
+    )
     return given
 
 
@@ -60,12 +57,3 @@ def choose_mc_samples(model: BNN, found: Probe, num_data: int, given: int | None
     limit = _EXACT_HEAD_OUTPUTS if model.only_head_is_random(found) else _EXACT_OUTPUTS
     columns = min(-(-10_000 // num_data), 100)
     return 0 if outputs <= max(limit, columns) else columns
-
-
-def _memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):  # Windows does not say
-        return 2**34

@@ -9,17 +9,17 @@ from pyrobnn.errors import SettingError
 from pyrobnn.inference.diffusion.network import NetworkGeometry
 from pyrobnn.inference.diffusion.plan import SOLVERS, Plan, make_plan
 from pyrobnn.inference.diffusion.walk import WALKS, drift_limit, kernel_share, linear_drift
-from pyrobnn.inference.draw_store import DrawStore
 from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
 from pyrobnn.inference.laplace.structure import check_gaussian_priors
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.laplace import Laplace
 from pyrobnn.inference.methods.map import MAP
-from pyrobnn.inference.parallel import run_jobs
+from pyrobnn.inference.parallel import processes
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
+from pyrobnn.inference.sampling import Share, collect
 from pyrobnn.models import BNN, Isotropic
-from pyrobnn.posterior import DrawsPosterior, GaussianPosterior, Posterior, Record
+from pyrobnn.posterior import GaussianPosterior, Posterior, Record
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
 
@@ -96,16 +96,10 @@ class LaplaceDiffusion(Method):
         geometry = NetworkGeometry(model, problem.rows, held, plan)
         kernel.start(geometry, problem.seed, max_rank=plan.rank, num_steps=steps)
 
-        groups = slices(count, 1, -(-count // problem.workers))
-        label = problem.label if len(groups) == 1 else None
-        draws, stats = DrawStore(1, count), DrawStore(1, count)
-        jobs = [partial(_walks, kernel, group, label) for group in groups]
-        for group, found in zip(groups, run_jobs(jobs, problem.workers), strict=True):
-            for store, values in zip((draws, stats), found, strict=True):
-                store.put(slice(None), group, values)
-
-        posterior = DrawsPosterior(model, problem.target_shape, draws.draws)
-        posterior.sample_stats = stats.draws
+        groups = slices(count, 1, -(-count // processes(problem.workers)))
+        parts = [(range(1), range(group.start, group.stop)) for group in groups]
+        sample = collect(problem, partial(_walks, kernel), parts, self.memory_budget_gb)
+        posterior = sample.posterior(model, problem, markov=False)
         settled = replace(
             self, rank=kernel.kept_rank, num_steps=steps, num_samples=count, solver=plan.solver
         )
@@ -117,12 +111,12 @@ class LaplaceDiffusion(Method):
             "linear_drift": linear_drift(spectrum[:curved], rows),
             "drift_limit": drift_limit(spectrum, rows),
         }
-        drift = float(stats.draws["drift"].mean())
+        drift = float(sample.stats["drift"].mean())
         posterior.record = settled._record(
             learned=stage.learned | learned,
             gradient_steps=stage.gradient_steps,
             notes=(*stage.notes, *self._notes(plan, kernel.kept_rank, len(spectrum))),
-            warnings=(*stage.warnings, *self._warnings(drift, learned)),
+            warnings=(*stage.warnings, *sample.warnings, *self._warnings(drift, learned)),
         )
         return posterior
 
@@ -179,13 +173,11 @@ class LaplaceDiffusion(Method):
         ]
 
 
-def _walks(kernel: LaplaceDiffusionKernel, group: slice, label: str | None) -> list[Values]:
-    """Take some walks; return their draws and their statistics, each as one chain."""
-    count = group.stop - group.start
-    stores = DrawStore(1, count), DrawStore(1, count)
-    with progress_bar(label and f"{label}, walks", count) as advance:
-        for at in range(count):
-            for store, values in zip(stores, kernel.draw(group.start + at), strict=True):
-                store.put(slice(None), at, {name: value[None] for name, value in values.items()})
+def _walks(kernel: LaplaceDiffusionKernel, share: Share) -> None:
+    """Take some walks, as the draws of one chain."""
+    with progress_bar(share.label and f"{share.label}, walks", len(share.draws)) as advance:
+        for at in share.resume({}):
+            found = kernel.draw(share.draws[at])
+            share.add(*({name: value[None] for name, value in part.items()} for part in found))
+            share.reached(at)
             advance(1)
-    return [store.draws for store in stores]

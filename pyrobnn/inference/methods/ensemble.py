@@ -7,7 +7,7 @@ from pyrobnn import seeds
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.map import MAP
-from pyrobnn.inference.parallel import run_jobs
+from pyrobnn.inference.parallel import finishing, processes
 from pyrobnn.inference.problem import Problem, with_state_of
 from pyrobnn.models import BNN
 from pyrobnn.posterior import MixturePosterior, Posterior
@@ -51,13 +51,16 @@ class Ensemble(Method):
                 f"With pretrained=True, every {type(self.method).__name__} member would be the "
                 f"same network. Drop pretrained, or fit the method once."
             )
-        jobs = [partial(self._member, problem, index) for index in range(self.size)]
-        members = run_jobs(jobs, problem.workers)
+        members = self._members(problem)
         posterior, records = MixturePosterior(members), [member.record for member in members]
         warnings = [
             f"Member {at}: {text}" for at, record in enumerate(records) for text in record.warnings
         ]
-        if self.size > 1 and self.method.name == "map" and _alike(*members[:2]):
+        if len(members) < self.size:
+            warnings.append(
+                f"The fit was interrupted, and has {len(members)} of its {self.size} members."
+            )
+        if len(members) > 1 and self.method.name == "map" and _alike(*members[:2]):
             warnings.append(
                 "The members ended as one network, so their spread is no measure of doubt. A "
                 "convex problem, such as a last layer, has one mode: use Laplace() or SGHMC()."
@@ -79,9 +82,24 @@ class Ensemble(Method):
         )
         return posterior
 
+    def _members(self, problem: Problem) -> list[Posterior]:
+        places = [problem.checkpoint.next("member") for _ in range(self.size)]
+        jobs = [
+            partial(self._member, replace(problem, checkpoint=place, keeps_partial=False), index)
+            for index, place in enumerate(places)
+        ]
+        members = {}
+        try:
+            for index, member in finishing(jobs, problem.workers, problem.model.network.device):
+                members[index] = member
+        except KeyboardInterrupt:
+            if not problem.keeps_partial or not members:
+                raise
+        return [members[index] for index in sorted(members)]
+
     def _member(self, problem: Problem, index: int) -> Posterior:
         seed = seeds.derive(problem.seed, "member", index)
-        parallel = problem.workers > 1
+        parallel = processes(problem.workers) > 1
         label = (
             None if parallel or not problem.label else f"{problem.label} {index + 1}/{self.size}"
         )

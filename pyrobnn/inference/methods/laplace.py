@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pyrobnn import seeds
+from pyrobnn import ranks, seeds
 from pyrobnn.curvature.compute import DEFAULT_RANK
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError, SettingError
@@ -183,6 +183,10 @@ class Laplace(Method):
         return posterior
 
     def _expand(self, problem: Problem, model: BNN, values: Values, rows: Rows) -> Tuning:
+        if ranks.count() > 1:  # on GPUs, the ranks' own searches end at slightly different modes
+            state = model.network.state_dict({})
+            state, values = ranks.from_rank(0, (state, values), model.network.device)
+            model = model.with_weights(state)
         guide = AutoLaplace(
             model, structure=self.structure, rank=self.rank, mc_samples=self.mc_samples
         )

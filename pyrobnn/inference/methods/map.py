@@ -88,6 +88,7 @@ class MAP(Method):
         generator = seeds.generator(problem.seed, "batches")
         gradients = target.gradients(position[None], self.batch_size, [generator]).hold_scales()
         steps = self.epochs * math.ceil(len(target.rows) / self.batch_size)
+        buffers = dict(target.model.network.module.named_buffers())
         with training_mode(target.model, problem.init is None and not problem.points_trained):
             return adam(
                 position,
@@ -96,6 +97,8 @@ class MAP(Method):
                 lr=self.lr,
                 label=problem.label,
                 stop=None if watch is None else lambda step: watch.look(position, step, steps),
+                checkpoint=problem.checkpoint,
+                carried={"gradients": gradients, "watch": watch, "buffers": buffers},
             )
 
     def _point_stage(self, problem: Problem) -> None:
@@ -224,6 +227,8 @@ def score(model: BNN, weights: Values, rows: Rows, batch_size: int) -> tuple[flo
 class _Watch:
     """Keeps the best state on held-out rows, and says when to give up on a better one."""
 
+    resumable = ("_best", "best_step", "own", "_position", "_buffers")
+
     def __init__(self, target: DirectTarget, rows: Rows, batch_size: int, patient: bool) -> None:
         self._target, self._rows, self._batch_size, self._patient = (
             target,
@@ -233,6 +238,7 @@ class _Watch:
         )
         self._best, self.best_step = math.inf, 0
         self.own: Values = {}
+        self._position, self._buffers = torch.empty(0), list[Tensor]()
 
     def look(self, position: Tensor, step: int, steps: int) -> bool:
         model = self._target.model

@@ -1,24 +1,29 @@
 """The No-U-Turn sampler behind `fit`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import pyro
 import torch
+from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError
+from pyrobnn.inference.limits import check_memory
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.optimize import adam, default_lr
-from pyrobnn.inference.parallel import run_jobs
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
-from pyrobnn.posterior import DrawsPosterior, Posterior
+from pyrobnn.inference.sampling import Share, collect
+from pyrobnn.inference.targets import DirectTarget
+from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count, check_fields
 
 _APPROACH_STEPS = 300
+_MEMORY_BUDGET_GB = 2.0  # more draws than this are kept on disk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,89 +50,123 @@ class NUTS(Method):
         check_fields(self, check_count, "num_samples", "num_chains", "max_tree_depth")
         check_fields(self, check_count, "warmup_steps", minimum=0)
 
-    def _infer(self, problem: Problem) -> Posterior:
-        rows = problem.model.rows(
-            problem.rows.tensors()
-        )  # the density must not change between steps
-        label = problem.label if problem.workers == 1 else None
-        problem = replace(problem, rows=rows, label=label)
-        jobs = [partial(self._chain, problem, index) for index in range(self.num_chains)]
-        chains, chain_stats, steps = zip(*run_jobs(jobs, problem.workers), strict=True)
-        draws = {name: torch.stack([chain[name] for chain in chains]) for name in chains[0]}
-        stats = {
-            name: torch.stack([chain[name] for chain in chain_stats]) for name in chain_stats[0]
-        }
-        posterior = DrawsPosterior(problem.model, problem.target_shape, draws)
-        posterior.has_chains, posterior.sample_stats = True, stats
+    def run(self, problem: Problem) -> Posterior:
+        size, network = problem.target().layout.size, problem.model.network
+        # Every row's activations and their gradients, and a few states for each level of the tree.
+        numbers = 3 * len(problem.rows) * problem.probe.activations + 8 * self.max_tree_depth * size
+        check_memory(
+            numbers * network.dtype.itemsize * min(problem.workers, self.num_chains),
+            network.device,
+            f"NUTS, which takes all {len(problem.rows):,} rows at once through the network,",
+            "Use SGHMC(), which takes minibatches.",
+        )
+        return super().run(problem)
 
-        warnings = []
+    def _infer(self, problem: Problem) -> Posterior:
+        # Fixed tensors, since the density must not change between steps.
+        problem = replace(problem, rows=problem.model.rows(problem.rows.tensors()))
+        parts = [(range(at, at + 1), range(self.num_samples)) for at in range(self.num_chains)]
+        sample = collect(problem, partial(self._chain, problem), parts, _MEMORY_BUDGET_GB)
+        posterior, stats = sample.posterior(problem.model, problem), sample.stats
+
+        warnings = list(sample.warnings)
         if (share := float(stats["diverging"].double().mean())) > 0.01:
             warnings.append(
                 f"{share:.0%} of the trajectories diverged, so the draws may be biased. Raise "
                 f"warmup_steps, or use a smooth activation such as tanh."
             )
-        if self.num_samples > 5 and (stats["lp"].std(1) == 0).any():
+        if stats["lp"].shape[1] > 5 and (stats["lp"].std(1) == 0).any():
             warnings.append("A chain did not move. Raise warmup_steps, and check the data's scale.")
         posterior.record = self._record(
             learned={"step_size": stats["step_size"][:, -1].tolist()},
-            gradient_steps=sum(steps),
+            gradient_steps=sum(sample.outcomes),
+            notes=sample.notes,
             warnings=tuple(warnings),
         )
         return posterior
 
-    def _chain(self, problem: Problem, index: int) -> tuple[Values, Values, int]:
-        target, batch, steps = problem.target(), problem.rows.tensors(), 0
-        position = target.initial(problem.start(index), problem.pass_size())
-        if not problem.pretrained and problem.init is None:
-            gradients = target.gradients(position[None], None, [torch.Generator()]).hold_scales()
-            steps = adam(
-                position,
-                lambda _: gradients()[0],
-                steps=_APPROACH_STEPS,
-                lr=default_lr(len(position)),
-            )
-        counts, step_sizes = [steps], []
-
-        def potential(params: Values) -> torch.Tensor:
-            nonlocal steps
-            steps += 1
-            return target.potential(params["z"], batch)
-
-        kernel = pyro.infer.NUTS(potential_fn=potential, max_tree_depth=self.max_tree_depth)
-        label = problem.label and f"{problem.label}, chain {index + 1}"
+    def _chain(self, problem: Problem, share: Share) -> int:
+        """Run one chain; return its gradient steps."""
+        index, target = share.chains.start, problem.target()
         with (
             seeds.seeded(problem.seed, "chain", index),
-            progress_bar(label, self.warmup_steps + self.num_samples) as advance,
-            torch.enable_grad(),
+            progress_bar(share.label, self.warmup_steps + self.num_samples) as advance,
         ):
-
-            def hook(*_: Any) -> None:
-                counts.append(steps)
-                step_sizes.append(float(kernel.step_size))
+            position = target.initial(problem.start(index), problem.pass_size())
+            chain = _Chain(target, position, self.max_tree_depth)
+            # Pyro keeps its adaptation to itself, so the whole warm-up counts as one round.
+            rounds = share.resume({"chain": chain}, warmup=1)
+            if rounds.start < 0:
+                if not problem.pretrained and problem.init is None:
+                    chain.approach()
+                chain.warm_up(self.warmup_steps, advance)
+                share.reached(-1)
+            for draw in range(max(rounds.start, 0), rounds.stop):
+                stats = chain.advance()
+                if not stats["lp"].isfinite():
+                    raise DivergenceError(
+                        f"NUTS chain {index} left the finite numbers; check the data's scale."
+                    )
+                share.add(problem.model.stored(target.constrain(chain.position[None])), stats)
+                share.reached(draw)
                 advance(1)
+        return chain.steps
 
-            mcmc = pyro.infer.MCMC(
-                kernel,
-                self.num_samples,
-                self.warmup_steps,
-                initial_params={"z": position},
-                hook_fn=hook,
-                disable_progbar=True,
-            )
-            mcmc.run()
-        draws = mcmc.get_samples()["z"].detach()
+
+class _Chain:
+    """Pyro's kernel on a target's flat vector: one that adapts, and then one that does not."""
+
+    resumable = ("position", "steps", "_step_size", "_inverse_mass")
+
+    def __init__(self, target: DirectTarget, position: Tensor, max_tree_depth: int) -> None:
+        self._target, self._batch, self._depth = target, target.rows.tensors(), max_tree_depth
+        self.position, self.steps = position, 0
+        self._step_size, self._inverse_mass = 1.0, torch.ones_like(position)
+        self._settled: Any = None
+
+    def approach(self) -> None:
+        gradients = self._target.gradients(self.position[None], None, [torch.Generator()])
+        gradients.hold_scales()
+        lr = default_lr(len(self.position))
+        self.steps += adam(self.position, lambda _: gradients()[0], steps=_APPROACH_STEPS, lr=lr)
+
+    @torch.enable_grad()
+    def warm_up(self, draws: int, advance: Callable[[int], None]) -> None:
+        kernel = self._kernel(draws)
+        for _ in range(draws):
+            self.position = kernel.sample({"z": self.position})["z"].detach()
+            advance(1)
+        self._step_size = float(kernel.step_size)
+        self._inverse_mass = kernel.inverse_mass_matrix[("z",)]
+
+    @torch.enable_grad()
+    def advance(self) -> Values:
+        """Take one draw; return its statistics, each of shape (1,)."""
+        before = self.steps
+        if self._settled is None:
+            fixed = {"adapt_step_size": False, "adapt_mass_matrix": False}
+            self._settled = self._kernel(0, step_size=self._step_size, **fixed)
+            self._settled.mass_matrix_adapter.inverse_mass_matrix = {("z",): self._inverse_mass}
+            self.steps = before  # so that the count does not depend on where a run was resumed
+        divergences = len(self._settled._divergences)
+        self.position = self._settled.sample({"z": self.position})["z"].detach()
         with torch.no_grad():
-            log_density = -torch.stack([target.potential(draw, batch) for draw in draws]).cpu()
-        if not log_density.isfinite().all():
-            raise DivergenceError(
-                f"NUTS chain {index} left the finite numbers; check the data's scale."
-            )
-        diverging = torch.zeros(self.num_samples, dtype=torch.bool)
-        diverging[mcmc._diagnostics[0]["divergences"]] = True
-        stats = {
-            "lp": log_density,
-            "diverging": diverging,
-            "n_steps": torch.tensor(counts).diff()[self.warmup_steps :],
-            "step_size": torch.tensor(step_sizes[self.warmup_steps :]),
+            potential = self._target.potential(self.position, self._batch)
+        return {
+            "lp": -potential[None].cpu(),
+            "diverging": torch.tensor([len(self._settled._divergences) > divergences]),
+            "n_steps": torch.tensor([self.steps - before]),
+            "step_size": torch.tensor([self._step_size]),
         }
-        return problem.model.stored(target.constrain(draws)), stats, steps
+
+    def _kernel(self, warmup_steps: int, **options: Any) -> Any:
+        kernel = pyro.infer.NUTS(
+            potential_fn=self._potential, max_tree_depth=self._depth, **options
+        )
+        kernel.initial_params = {"z": self.position}
+        kernel.setup(warmup_steps)
+        return kernel
+
+    def _potential(self, params: Values) -> Tensor:
+        self.steps += 1
+        return self._target.potential(params["z"], self._batch)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from pyrobnn import seeds
-from pyrobnn.inference.draw_store import DrawStore
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel, check_dynamics
 from pyrobnn.inference.methods.base import Method
-from pyrobnn.inference.parallel import run_jobs
+from pyrobnn.inference.parallel import processes
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
-from pyrobnn.posterior import DrawsPosterior, Posterior
+from pyrobnn.inference.sampling import Share, collect
+from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count, check_fields, check_positive
 
@@ -23,11 +23,9 @@ _CHEAP_STEP = 8_000_000  # multiplications in a batch's forward pass
 _VECTORIZED_ACTIVATIONS = 300_000  # per chain; larger steps gain nothing from sharing overhead
 
 
-class _Group(NamedTuple):
-    """The result of chains that ran together."""
+class _Outcome(NamedTuple):
+    """Of chains that ran together."""
 
-    draws: Values
-    stats: Values
     frictions: list[float]
     gradient_steps: int
     stuck: bool
@@ -109,79 +107,56 @@ class SGHMC(Method):
         assert method.num_chains and method.num_samples and method.batch_size
         small = method.batch_size * problem.probe.activations <= _VECTORIZED_ACTIVATIONS
         small &= sum(block.size for block in problem.model.random_blocks()) <= 100_000
-        together = (
-            math.ceil(method.num_chains / problem.workers)
-            if small and problem.rows.in_memory
-            else 1
-        )
-        groups = [
-            slice(at, min(at + together, method.num_chains))
+        together = 1
+        if small and problem.rows.in_memory:
+            together = math.ceil(method.num_chains / processes(problem.workers))
+        parts = [
+            (range(at, min(at + together, method.num_chains)), range(method.num_samples))
             for at in range(0, method.num_chains, together)
         ]
-        store = DrawStore(method.num_chains, method.num_samples, self.memory_budget_gb)
-        stats = DrawStore(method.num_chains, method.num_samples)
-        shared = store if problem.workers == 1 or len(groups) == 1 else None
-        jobs = [partial(method._run_chains, problem, chains, shared) for chains in groups]
-        results = run_jobs(jobs, problem.workers)
-        for chains, result in zip(groups, results, strict=True):
-            stats.put(chains, slice(None), result.stats)
-            if shared is None:
-                store.put(chains, slice(None), result.draws)
+        job = partial(method._run_chains, problem)
+        sample = collect(problem, job, parts, self.memory_budget_gb)
 
-        posterior = DrawsPosterior(problem.model, problem.target_shape, store.draws)
-        posterior.has_chains, posterior.sample_stats = True, stats.draws
-        step_sizes = stats.draws["step_size"][:, -1].tolist()
-        frictions = [friction for result in results for friction in result.frictions]
-        found = replace(
-            method,
-            step_size=self.step_size or statistics.median(step_sizes),
-            friction=None if self.sgld else self.friction or statistics.median(frictions),
-        )
+        posterior = sample.posterior(problem.model, problem)
+        step_sizes = sample.stats["step_size"][:, -1].tolist()
+        frictions = [friction for outcome in sample.outcomes for friction in outcome.frictions]
+        found = replace(method, step_size=self.step_size or statistics.median(step_sizes))
+        if frictions and not self.sgld:
+            found = replace(found, friction=self.friction or statistics.median(frictions))
+        stuck = any(outcome.stuck for outcome in sample.outcomes)
         posterior.record = found._record(
             learned={} if self.step_size else {"step_size": step_sizes, "friction": frictions},
-            gradient_steps=sum(result.gradient_steps for result in results),
-            notes=("The draws passed memory_budget_gb and are kept on disk.",) * store.on_disk,
-            warnings=tuple(found._warnings(stats.draws, any(result.stuck for result in results))),
+            gradient_steps=sum(outcome.gradient_steps for outcome in sample.outcomes),
+            notes=sample.notes,
+            warnings=(*sample.warnings, *found._warnings(sample.stats, stuck)),
         )
         return posterior
 
-    def _run_chains(self, problem: Problem, chains: slice, shared: DrawStore | None) -> _Group:
-        """Run some chains together. Their draws go to `shared`, or else into the result."""
+    def _run_chains(self, problem: Problem, share: Share) -> _Outcome:
+        """Run some chains together."""
         assert self.num_samples and self.warmup_steps is not None
-        indices, target, kernel = (
-            range(chains.start, chains.stop),
-            problem.target(),
-            self._kernel(problem),
-        )
-        store = shared or DrawStore(len(indices), self.num_samples, self.memory_budget_gb)
-        stats = DrawStore(len(indices), self.num_samples)
-        label = (
-            shared
-            and problem.label
-            and f"{problem.label}, chain {'+'.join(str(i + 1) for i in indices)}"
-        )
-        total = self.warmup_steps + self.num_samples
+        target, kernel = problem.target(), self._kernel(problem)
         with (
-            seeds.seeded(problem.seed, "chain", chains.start),
-            progress_bar(label or None, total) as advance,
+            seeds.seeded(problem.seed, "chain", share.chains.start),
+            progress_bar(share.label, self.warmup_steps + self.num_samples) as advance,
         ):
-            starts = [
-                target.initial(problem.start(index), problem.pass_size()) for index in indices
-            ]
-            chain_seeds = [seeds.derive(problem.seed, "chain", index) for index in indices]
+            starts = [target.initial(problem.start(at), problem.pass_size()) for at in share.chains]
+            chain_seeds = [seeds.derive(problem.seed, "chain", at) for at in share.chains]
             kernel.start(target, torch.stack(starts), chain_seeds, self.warmup_steps)
-            for draw in range(-self.warmup_steps, self.num_samples):
+            first = kernel.position.clone()
+            rounds = share.resume({"kernel": kernel, "first": first}, self.warmup_steps)
+            advance(self.warmup_steps + rounds.start)
+            for draw in rounds:
                 if draw == 0:
-                    first = kernel.position.clone()
+                    first.copy_(kernel.position)
                 kernel.advance()
                 if draw >= 0:
-                    values = problem.model.stored(target.constrain(kernel.position))
-                    store.put(chains if shared else slice(None), draw, values)
-                    stats.put(slice(None), draw, kernel.stats)
+                    share.add(problem.model.stored(target.constrain(kernel.position)), kernel.stats)
+                share.reached(draw)
                 advance(1)
             stuck = self.temperature > 0 and _is_stuck(kernel, first, self.num_samples)
-        steps = kernel.steps * len(indices) + sum(finder.evaluations for finder in kernel.finders)
-        return _Group({} if shared else store.draws, stats.draws, kernel.frictions, steps, stuck)
+        steps = kernel.steps * len(starts) + sum(finder.evaluations for finder in kernel.finders)
+        return _Outcome(kernel.frictions, steps, stuck)
 
     def _warnings(self, stats: Values, stuck: bool) -> list[str]:
         warnings = []

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError, SettingError
+from pyrobnn.inference.checkpoints.folder import Loop
 from pyrobnn.inference.kernels.step_size import StepSizeFinder
+from pyrobnn.inference.limits import check_memory
 from pyrobnn.inference.methods.base import Method
 from pyrobnn.inference.methods.map import MAP
 from pyrobnn.inference.problem import Problem
@@ -57,6 +59,13 @@ class SWAG(Method):
 
     def run(self, problem: Problem) -> Posterior:
         self._resolve(problem)
+        size, network = problem.target().layout.size, problem.model.network
+        check_memory(
+            (2 * self.num_snapshots + 4 * self.num_samples) * size * network.dtype.itemsize,
+            network.device,
+            f"SWAG over {size:,} weights",
+            "Lower num_snapshots and num_samples, or use a LastLayer prior.",
+        )
         return super().run(problem)
 
     def _point_stage(self, problem: Problem) -> Method | None:
@@ -116,9 +125,11 @@ class SWAG(Method):
         generator = seeds.generator(problem.seed, "snapshot batches")
         gradients = target.gradients(position[None], self.batch_size, [generator])
         velocity = torch.zeros_like(position)
-        snapshots = position.new_empty(self.num_snapshots, len(position))
+        snapshots = position.new_zeros(self.num_snapshots, len(position))
+        carried = {"position": position, "velocity": velocity, "snapshots": snapshots}
+        loop = Loop(problem.checkpoint.next("sgd"), carried | {"gradients": gradients})
         with progress_bar(problem.label and f"{problem.label}, SGD", len(snapshots)) as advance:
-            for at, snapshot in enumerate(snapshots, 1):
+            for at in range(loop.done + 1, len(snapshots) + 1):
                 for _ in range(interval):
                     velocity.mul_(_MOMENTUM).add_(gradients()[0])
                     position.sub_(velocity, alpha=self.lr / target.num_data)
@@ -126,7 +137,8 @@ class SWAG(Method):
                     raise DivergenceError(
                         f"SWAG's SGD diverged by step {at * interval}, at lr={self.lr:g}. Lower lr."
                     )
-                snapshot.copy_(position)
+                snapshots[at - 1] = position
+                loop.reached(at, finished=at == len(snapshots))
                 advance(1)
         return snapshots
 

@@ -1,0 +1,126 @@
+"""A checkpoint on disk: a folder with a file for each loop. docs/long-runs.md has the format."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn.errors import FormatError
+from pyrobnn.inference.checkpoints.state import GlobalRandomness, capture, restore
+from pyrobnn.tensor_files import Format
+
+FORMAT = Format("checkpoint", "pyrobnn_checkpoint", 1)
+MANIFEST = "fit.safetensors"
+
+_SHORTEST_WAIT, _LONGEST_WAIT = 2.0, 60.0  # seconds between saves, which grow with the loop's age
+_WRITING_SHARE = 0.03  # of the time, at most
+
+
+class Checkpoint:
+    """A place in a fit, which hands out places below it in the order that they are asked for.
+
+    A fit is deterministic, so it asks in the same order each time that it runs. Work that may go
+    to another process gets its place beforehand. Without a folder, nothing is kept.
+    """
+
+    def __init__(
+        self, folder: Path | None = None, device: torch.device | None = None, name: str = ""
+    ) -> None:
+        self.folder, self.device, self.name = folder, device or torch.device("cpu"), name
+        self._taken: dict[str, int] = {}
+
+    @classmethod
+    def open(
+        cls, path: str | os.PathLike[str], identity: Mapping[str, str], device: torch.device
+    ) -> "Checkpoint":
+        """Start a checkpoint, or take up one that a fit of the same `identity` left."""
+        folder = Path(path).resolve()
+        if folder.is_file():
+            raise FormatError(f"{path} is a file, but a checkpoint is a folder. Name another.")
+        visible = [file.name for file in folder.glob("[!.]*")]
+        if not visible:
+            FORMAT.write(folder / MANIFEST, identity, {})
+        elif MANIFEST not in visible:
+            raise FormatError(
+                f"{path} holds {min(visible)} and is no checkpoint. Name a new or empty folder."
+            )
+        saved = FORMAT.read(folder / MANIFEST)[0]
+        if changed := [part for part in saved if saved[part] != identity.get(part)]:
+            raise FormatError(
+                f"{path} is the checkpoint of another fit; what differs: {', '.join(changed)}. "
+                f"Repeat that fit exactly (seed torch before building the network), or name a new "
+                f"folder."
+            )
+        return cls(folder, device)
+
+    def next(self, kind: str) -> "Checkpoint":
+        """Return the place of the next piece of work of this kind."""
+        number = self._taken[kind] = self._taken.get(kind, -1) + 1
+        return self.named(f"{kind}-{number}")
+
+    def named(self, name: str) -> "Checkpoint":
+        """Return the place of this name below this one."""
+        return Checkpoint(self.folder, self.device, f"{self.name}{name}.")
+
+    def read(self, part: str, needed: bool = False) -> tuple[Any, dict[str, Tensor]] | None:
+        """Return the header and tensors of a file of this place, if it was written."""
+        if self.folder is not None and self._path(part).exists():
+            return FORMAT.read(self._path(part))
+        if needed:
+            raise FormatError(f"The checkpoint lacks {self._path(part)}. Name a new folder.")
+        return None
+
+    def write(self, part: str, header: Any, tensors: Mapping[str, Tensor]) -> None:
+        """Write a file of this place, atomically."""
+        if self.folder is not None:
+            FORMAT.write(self._path(part), header, tensors)
+
+    def _path(self, part: str) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{self.name}{part}.safetensors"
+
+
+class Loop:
+    """A loop that saves its state now and then. Making one restores any state that it had saved.
+
+    Args:
+        place: Where it is in the fit.
+        carried: All that changes from round to round, which is restored in place.
+
+    Attributes:
+        done: The rounds that were done when it was last saved.
+        finished: Whether that was its end.
+    """
+
+    def __init__(self, place: Checkpoint | None, carried: Mapping[str, Any]) -> None:
+        self._place = place or Checkpoint()
+        self._carried = {**carried, "randomness": GlobalRandomness(self._place.device)}
+        self.done, self.finished = 0, False
+        self._started = time.monotonic()
+        self._next_save = self._started + _SHORTEST_WAIT
+        if saved := self._place.read("state"):
+            header, tensors = saved
+            restore(self._carried, header["state"], tensors, self._place.device)
+            self.done, self.finished = header["done"], header["finished"]
+
+    def is_due(self, finished: bool = False) -> bool:
+        """Tell whether it is time to save."""
+        return self._place.folder is not None and (finished or time.monotonic() >= self._next_save)
+
+    def reached(self, done: int, finished: bool = False) -> None:
+        """Note the end of a round, and save if it is time to."""
+        if self.is_due(finished):
+            self.save(done, finished)
+
+    def save(self, done: int, finished: bool) -> None:
+        """Save the state after `done` rounds."""
+        before, tensors = time.monotonic(), dict[str, Tensor]()
+        state = capture(self._carried, tensors)
+        self._place.write("state", {"done": done, "finished": finished, "state": state}, tensors)
+        self.done, self.finished, now = done, finished, time.monotonic()
+        by_age = min(max(_SHORTEST_WAIT, (now - self._started) / 20), _LONGEST_WAIT)
+        self._next_save = now + max(by_age, (now - before) / _WRITING_SHARE)

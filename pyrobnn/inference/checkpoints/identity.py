@@ -1,0 +1,78 @@
+"""Hashes that tell one fit from another, so that a checkpoint never serves the wrong one."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from pyrobnn.data.inputs import named_parts
+from pyrobnn.data.rows import Rows, digest
+from pyrobnn.inference.problem import Problem
+from pyrobnn.posterior import MixturePosterior, Posterior
+from pyrobnn.tensor_files import checksum
+
+_DEPTH = 8
+
+
+def identity(problem: Problem, method: object) -> dict[str, str]:
+    """Return a hash for each part of a fit that bears on its result. Code cannot be seen."""
+    model, module = problem.model, problem.model.network.module
+    parts = {
+        "network": [(name, type(layer).__name__) for name, layer in module.named_modules()],
+        "starting weights": {**dict(module.named_parameters()), **dict(module.named_buffers())},
+        "priors": [(block.name, prior) for block, prior in model.plan.items()],
+        "likelihood": model.likelihood,
+        "data": _rows(problem.rows),
+        "valid": None if problem.valid is None else _rows(problem.valid),
+        "method": method,
+        "seed": int(problem.seed),
+        "pretrained": problem.pretrained,
+        "init": None if problem.init is None else _posterior(problem.init),
+        "device": model.network.device.type,
+    }
+    texts = {name: json.dumps(_plain(part, _DEPTH)) for name, part in parts.items()}
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
+
+
+def _rows(rows: Rows) -> Any:
+    if rows.in_memory:
+        x, y = rows.tensors()
+        return named_parts(x), y, rows.batch_size
+    return sum(map(digest, rows.batches(rows.pass_size()))) % 2**64, len(rows), rows.batch_size
+
+
+def _posterior(posterior: Posterior) -> Any:
+    if isinstance(posterior, MixturePosterior):
+        return [_posterior(member) for member in posterior.members]
+    return posterior.start(0), posterior.start(1)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """Describe a value as JSON. Fields at their defaults are left out, so new ones can come."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        return checksum(f"{tuple(value.shape)} {value.dtype}", {"": value})
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, functools.partial):
+        return _plain((value.func, value.args, value.keywords), depth - 1)
+    if hasattr(value, "__qualname__") or depth <= 0:
+        return getattr(value, "__qualname__", type(value).__name__)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    if dataclasses.is_dataclass(value):
+        fields = {
+            f.name: _plain(getattr(value, f.name), depth - 1) for f in dataclasses.fields(value)
+        }
+        defaults = {f.name: _plain(f.default, depth - 1) for f in dataclasses.fields(value)}
+        given = {name: field for name, field in fields.items() if field != defaults[name]}
+        return [type(value).__name__, given]
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    return [type(value).__name__, _plain(public, depth - 1)]

@@ -1,0 +1,97 @@
+"""A user's script, which test_scale.py starts under torchrun."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import nn
+from torch.utils.data import Subset, TensorDataset
+
+import pyrobnn as pb
+from pyrobnn import study
+from tests.problems import classification
+
+METHODS = {
+    "laplace full": pb.Laplace(structure="full"),
+    "laplace kron": pb.Laplace(structure="kron"),
+    "laplace diag": pb.Laplace(structure="diag"),
+    "laplace lowrank": pb.Laplace(structure="lowrank", rank=5),
+    "sghmc": pb.SGHMC(num_chains=4, num_samples=3, warmup_steps=1, steps_per_sample=3),
+    "ensemble": pb.Ensemble(method=pb.MAP(epochs=30), size=2),
+}
+STUDY = """
+seeds = [0, 1]
+[[models]]
+name = "mlp"
+net = { type = "MLP", hidden = [4] }
+[[data]]
+source = "wine-cultivars"
+[[methods]]
+name = "map"
+method = { type = "MAP", epochs = 5 }
+"""
+
+
+class Counter(nn.Tanh):
+    rows, broken = 0, False
+
+    def forward(self, x):
+        if Counter.broken and torch.is_grad_enabled() and len(x) > 3:
+            raise ValueError("broken")
+        Counter.rows += len(x)
+        return x.tanh()
+
+
+def model_of(seed):
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(3, 5), Counter(), nn.Linear(5, 3)).double()
+    return pb.BNN(net, pb.Isotropic(1.0), likelihood=pb.Categorical())
+
+
+def outcome(name, seed):
+    """Return a fit's tensors, and the rows that went through the network in this process."""
+    x, y = classification(301)
+    data = Subset(TensorDataset(x, y), range(301)) if name == "sghmc" else (x, y)  # looped chains
+    Counter.rows = 0
+    post = pb.fit(model_of(seed), data, METHODS[name], pretrained="laplace" in name)
+    rows, found = Counter.rows, {"probs": post.predict(x[:9]).probs}
+    if "laplace" in name:
+        found["evidence"] = torch.tensor(float(post.log_evidence), dtype=torch.float64)
+    return found | ({} if "lowrank" in name else post.state()[1]), rows
+
+
+def run_study(folder):
+    file = folder / f"study-{os.getpid()}" / "shared.toml"
+    file.parent.mkdir()
+    file.write_text(STUDY)
+    study.run_study(study.read_study(file), folder / "out")
+
+
+def scores(folder):
+    return pd.read_csv(folder / "out" / "results.csv")[["seed", "nll", "accuracy"]]
+
+
+def error_of(*arguments):
+    try:
+        pb.fit(*arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {error} {getattr(error, '__notes__', '')}"
+    return ""
+
+
+def main(out):
+    warnings.simplefilter("ignore")
+    rank = int(os.environ["RANK"])
+    found = {name: outcome(name, seed=rank) for name in METHODS}  # as if the net were unseeded
+    found["other data"] = error_of(model_of(0), classification(30 + rank), METHODS["ensemble"])
+    Counter.broken = rank == 1
+    found["failure"] = error_of(model_of(0), classification(), METHODS["ensemble"])
+    run_study(out)
+    torch.save(found, out / f"rank-{rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
