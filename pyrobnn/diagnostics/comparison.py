@@ -19,6 +19,7 @@ from pyrobnn.diagnostics.metrics import Array, standard_error
 from pyrobnn.diagnostics.scores import Scores, check_posterior, score
 from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.size import count_parameters
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,6 +80,7 @@ def compare(
 
         - "nll" and "nll_se"; "nll_diff" from the best, and its paired "nll_diff_se".
         - The other scores of `evaluate`, and the cost in "seconds" and "gradient_steps".
+        - "parameters", the fitted numbers that predictions need, and VI's "kl_weight".
         - `az.compare` of the held-out scores: "elpd", "se", "elpd_diff", "dse" and "weight".
         - "rhat" and "ess", which are NaN except for Markov chains.
         - With training rows, `az.compare` of PSIS-LOO under the same names prefixed "loo_",
@@ -134,6 +136,7 @@ def tabulate(entries: list[Entry]) -> pd.DataFrame:
             | {"nll_diff": gap, "nll_diff_se": error}
             | summary
             | {"seconds": record.seconds, "gradient_steps": record.gradient_steps}
+            | {"parameters": count_parameters(entry.post), "kl_weight": kl_weight(entry.post)}
             | {"rhat": chains.rhat if chains else nan, "ess": chains.ess if chains else nan}
         )
     index = pd.Index([entry.name for entry in entries], name="name")
@@ -151,6 +154,19 @@ def tabulate(entries: list[Entry]) -> pd.DataFrame:
         table["held_out_k_max"] = [e.influence.largest if e.influence else nan for e in entries]
         table["held_out_k_bad"] = [e.influence.num_bad if e.influence else nan for e in entries]
     return table
+
+
+def vi_settings(post: Posterior) -> Mapping[str, Any]:
+    """Return the settings of the VI behind a posterior or its members, or none."""
+    settings = post.record.settings
+    while isinstance(settings.get("method"), Mapping):
+        settings = settings["method"]
+    return settings if "kl_weight" in settings else {}
+
+
+def kl_weight(post: Posterior) -> float:
+    """Return the factor that VI put on the KL term, or NaN for another method."""
+    return float(vi_settings(post).get("kl_weight", "nan"))
 
 
 def _measure(
