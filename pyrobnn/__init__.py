@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         LastLayer,
         Likelihood,
         LowRank,
+        MatrixNormal,
         Point,
         Poisson,
         RankOne,
@@ -64,7 +65,7 @@ if TYPE_CHECKING:
         TransformerClassifier,
         WideLeNet,
     )
-    from pyrobnn.posterior import Posterior, load
+    from pyrobnn.posterior import Posterior, centered_prior, load
 
 __all__ = [
     "BNN",
@@ -97,6 +98,7 @@ __all__ = [
     "LeNet",
     "Likelihood",
     "LowRank",
+    "MatrixNormal",
     "Point",
     "Poisson",
     "Posterior",
@@ -114,6 +116,7 @@ __all__ = [
     "TransformerClassifier",
     "WideLeNet",
     "WorkerError",
+    "centered_prior",
     "diagnostics",
     "fit",
     "inference",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -20,12 +21,14 @@ from pyrobnn.data.columns import (
     listing,
     place,
 )
+from pyrobnn.data.provenance import fingerprints
 from pyrobnn.errors import DataError, FormatError
 from pyrobnn.settings import check_choice
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
+_MOST_FINGERPRINTS = 2_000_000  # a saved header has room for a few times as many
 TASKS = ("regression", "classification")
 
 
@@ -42,6 +45,7 @@ class Preprocessing:
         target_shift: With `target_scale`, the net sees (y - shift) / scale; 0 and 1 for classes.
         classes: The labels in the order of the logits, or None for regression.
         fill_gaps: Whether a missing input stands for the training mean, or is an error.
+        seen: The training rows' fingerprints in base64, so that `certify` can refuse those rows.
     """
 
     columns: tuple[Column, ...]
@@ -50,6 +54,7 @@ class Preprocessing:
     target_scale: float = 1.0
     classes: tuple[str, ...] | None = None
     fill_gaps: bool = False
+    seen: str = dataclasses.field(default="", repr=False, compare=False)
 
     @classmethod
     def learn(cls, x: Any, y: Any, task: str, *, fill_gaps: bool = False) -> Preprocessing:
@@ -76,6 +81,9 @@ class Preprocessing:
             )
         learned = cls(columns=columns, target=target, fill_gaps=fill_gaps)
         learned._select(frame)
+        if len(frame) <= _MOST_FINGERPRINTS:
+            hashes = fingerprints([learned.inputs(frame)]).numpy().astype("<i8")
+            learned = dataclasses.replace(learned, seen=base64.b64encode(hashes.data).decode())
         if task == "classification":
             distinct = values.unique()
             ordered = (
@@ -91,6 +99,11 @@ class Preprocessing:
     def num_features(self) -> int:
         """The width of `inputs`."""
         return sum(column.num_features for column in self.columns)
+
+    def fingerprints(self) -> Tensor | None:
+        """Return the hashes of the encoded training rows, if they were kept."""
+        hashes = np.frombuffer(base64.b64decode(self.seen), "<i8")
+        return torch.from_numpy(hashes.astype(np.int64)) if self.seen else None
 
     def match(self, names: Iterable[Any]) -> dict[Any, Column]:
         """Find, among a table's column `names`, each column that is not ignored."""

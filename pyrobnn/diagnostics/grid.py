@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from pyrobnn import seeds
-from pyrobnn.curvature import Linearization
 from pyrobnn.data.inputs import Inputs, named_parts, num_rows, take
 from pyrobnn.data.rows import Rows
 from pyrobnn.diagnostics.scores import Tally, score
+from pyrobnn.errors import IncompatibleError
 from pyrobnn.inference import AutoLaplace
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
 from pyrobnn.inference.laplace.tuning import Tuning
@@ -30,6 +30,7 @@ from pyrobnn.network.head import features, head_network
 from pyrobnn.network.probe import Probe, probe
 from pyrobnn.posterior import ClassificationPrediction, GaussianPosterior
 from pyrobnn.posterior.gaussian import MAX_OUTPUTS
+from pyrobnn.posterior.latents import Latents
 from pyrobnn.posterior.links import link_log_probs
 
 Setting = tuple[float | None, Laplace]  # a prior precision, or None for the model's own priors
@@ -56,6 +57,11 @@ class Grid:
         seed: int,
         advance: Callable[[int], None],
     ) -> None:
+        if Latents(model).whitening and any(precision for precision, _ in settings):
+            raise IncompatibleError(
+                "The grid's 'prior_precision' would replace the model's learned prior. Drop that "
+                "key, or sweep a model with Isotropic()."
+            )
         self._whole, self._found, self._model = model, found, model
         self._settings, self._seed, self._advance = settings, seed, advance
         # Features with positions may differ in length from one batch of a loader to the next.
@@ -74,8 +80,8 @@ class Grid:
 
     def scores(self, test: Rows) -> list[dict[str, float]]:
         """Return `evaluate`'s scores for each setting."""
-        network, tallies = self._model.network, [Tally() for _ in self._settings]
-        linearization = Linearization(network, network.weights, self._model.random_blocks())
+        tallies = [Tally() for _ in self._settings]
+        linearization = Latents(self._model).linearization()
         sharing: dict[str, dict[Any, list[int]]] = {}
         for index, (precision, method) in enumerate(self._settings):
             key = precision, method.likelihood_temperature, method.temperature

@@ -16,6 +16,7 @@ from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.inference import checks
 from pyrobnn.inference.checkpoints.scope import guarded
+from pyrobnn.inference.inheriting import prior_start, trace_provenance
 from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
 from pyrobnn.inference.problem import Problem, with_state_of
 from pyrobnn.models import BNN
@@ -99,8 +100,11 @@ def fit(
             checks.check_valid(model, valid_rows)
         if pretrained or init is not None:
             model = model.for_trained()
+        given = model
         if init is not None:
             model = with_state_of(model, init, 0)
+        elif not pretrained and (start := prior_start(model)):
+            model = model.with_weights(start)
         problem = Problem(
             model=model,
             rows=rows,
@@ -131,12 +135,15 @@ def fit(
         label = type(method).__name__ if progress and not ranks.own() else None
         with guarded(replace(problem, label=label), method, checkpoint) as problem:
             posterior = method.run(problem)
+        posterior.preprocessing = preprocessing
+        seen = [rows] if valid_rows is None else [rows, valid_rows]
+        behind = trace_provenance(given, posterior, seen, pretrained=pretrained, init=init)
+        posterior.model.provenance = behind
 
     record = posterior.record
     late = [*checks.batch_norm_warnings(posterior.model), *record.warnings]
     for message in late:
         warn(message)
-    posterior.preprocessing = preprocessing
     posterior.record = replace(
         record,
         seed=int(seed),

@@ -9,6 +9,7 @@ from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.inference.checkpoints.folder import Checkpoint
+from pyrobnn.inference.inheriting import prior_start
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.models import BNN, Frozen, Point
 from pyrobnn.network.head import features, head_network
@@ -58,6 +59,11 @@ class Problem:
             self.rows.in_memory and len(self.rows) * self.probe.multiplications <= _FULL_BATCH_COST
         )
 
+    @property
+    def from_scratch(self) -> bool:
+        """Whether no earlier fit has trained the network, so that training mode may be used."""
+        return self.init is None and not self.points_trained and not prior_start(self.model)
+
     def batch_size(self, given: int | None) -> int:
         """Return the batch size given, or the loader's, or all rows if that is cheap, or 128."""
         size = given or self.rows.batch_size or (len(self.rows) if self.is_small else _BATCH_SIZE)
@@ -78,7 +84,7 @@ class Problem:
         """Return the weights at which chain or member `index` starts.
 
         The first starts at the network's. The others are initialised afresh, or an ensemble would
-        collapse and R-hat would flatter; `pretrained` and `init` override that.
+        collapse and R-hat would flatter; `pretrained`, `init` and a learned prior override that.
         """
         weights = self.model.network.weights
         if self.init is not None:
@@ -87,7 +93,7 @@ class Problem:
             return weights
         else:
             with seeds.seeded(self.seed, "start", index):
-                source = fresh_weights(self.model.network)
+                source = fresh_weights(self.model.network) | prior_start(self.model)
         for name in self._free_names():
             if name not in source or source[name].shape != weights[name].shape:
                 raise IncompatibleError(

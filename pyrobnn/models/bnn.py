@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from pyrobnn.data.inputs import Inputs, as_inputs, as_tensor, map_inputs, num_rows, place, take
+from pyrobnn.data.provenance import Provenance
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
 from pyrobnn.models.likelihoods import Likelihood
 from pyrobnn.models.plan import LastLayer, Plan, Priors, make_plan
 from pyrobnn.models.priors import Frozen, Isotropic, Point
+from pyrobnn.models.priors.learned import load_inherited
 from pyrobnn.models.sites import Site
 from pyrobnn.network import Block, Network, find_blocks
 from pyrobnn.network.functional import check_device
@@ -60,6 +62,8 @@ class BNN:
         self._last_layer = prior if isinstance(prior, LastLayer) else None
         blocks = find_blocks(self.network.module)
         self.plan: Plan = make_plan(blocks, prior, self.network.weights, self._fixed)
+        self.provenance: Provenance | None = None  # in a posterior's model, the rows behind it
+        load_inherited(self.network.module, self.plan)
         self._store_prefix = f"bnn{next(_serial)}"  # Pyro's parameter store is process-wide
 
     def __call__(self, x: Any, y: Any = None, num_data: int | None = None) -> Tensor:

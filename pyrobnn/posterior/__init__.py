@@ -11,6 +11,7 @@ from pyrobnn.posterior.predictive_draws import PredictiveDraws
 from pyrobnn.posterior.record import Record
 from pyrobnn.posterior.regression import RegressionPrediction
 from pyrobnn.posterior.storage import load
+from pyrobnn.posterior.transfer import centered_prior
 
 __all__ = [
     "ClassificationPrediction",
@@ -23,5 +24,6 @@ __all__ = [
     "PredictiveDraws",
     "Record",
     "RegressionPrediction",
+    "centered_prior",
     "load",
 ]

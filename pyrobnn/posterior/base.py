@@ -4,7 +4,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ from pyrobnn.posterior.components import Regression, from_draws
 from pyrobnn.posterior.predictive_draws import PredictiveDraws
 from pyrobnn.posterior.record import Record
 from pyrobnn.settings import check_count
+
+if TYPE_CHECKING:
+    from pyrobnn.posterior.transfer import LearnedPrior
 
 Prediction: TypeAlias = Regression | ClassificationPrediction
 Values: TypeAlias = dict[str, Tensor]
@@ -164,6 +167,23 @@ class Posterior(ABC):
             return False
         batches = rows.batches(rows.pass_size())
         return sum(map(digest, batches)) % 2**64 == self.record.data_digest
+
+    def as_prior(
+        self, temperature: float | None = None, *, fresh_head: bool = False
+    ) -> "LearnedPrior":
+        """Return this Laplace or mean-field posterior as the `prior` of the next task's `BNN`.
+
+        It is exact for full and diagonal posteriors, and has a `kl_error` for Kronecker ones.
+        `Point()` and `Frozen()` weights come along frozen, and the likelihood's noise does not.
+
+        Args:
+            temperature: Multiplies the covariance; 1 gives the posterior itself. Left out, it is
+                the largest up to 1 at which sampled networks fitted the training rows.
+            fresh_head: Give the last layer `Isotropic()`, as it gets anyway if its shape changes.
+        """
+        from pyrobnn.posterior.transfer import as_prior
+
+        return as_prior(self, temperature, fresh_head)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `pyrobnn.load` opens."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyrobnn.curvature import restore_curvature
 from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.data.provenance import Provenance
 from pyrobnn.errors import FormatError, SettingError
 from pyrobnn.models import BNN, Frozen, LastLayer, Likelihood, Prior
 from pyrobnn.models.likelihoods import LIKELIHOODS
@@ -25,6 +26,7 @@ from pyrobnn.posterior.gaussian import GaussianPosterior, Predictive
 from pyrobnn.posterior.mean_field import MeanFieldPosterior
 from pyrobnn.posterior.mixture import MixturePosterior
 from pyrobnn.posterior.record import Record
+from pyrobnn.posterior.stowing import stow, unstow
 from pyrobnn.settings import build, declare
 from pyrobnn.tensor_files import Format
 
@@ -34,7 +36,9 @@ _FORMAT = Format("posterior", "pyrobnn_format", FORMAT_VERSION)
 
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """Write `posterior` to `path`, atomically."""
-    _FORMAT.write(path, *_pack(posterior))
+    header, parts = _pack(posterior)
+    header, stowed = stow(header | {"provenance": declare(posterior.model.provenance)})
+    _FORMAT.write(path, header, parts | stowed)
 
 
 def load(
@@ -68,7 +72,10 @@ def load(
         type(item).__name__: type(item) for item in given if isinstance(item, Prior | Likelihood)
     }
     try:
-        return _unpack(header, tensors, net, classes | PRIORS | LIKELIHOODS, torch.device(device))
+        header = unstow(header, tensors)
+        loaded = _unpack(header, tensors, net, classes | PRIORS | LIKELIHOODS, torch.device(device))
+        loaded.model.provenance = Provenance.from_declaration(header.get("provenance"))
+        return loaded
     except SettingError as error:
         raise FormatError(
             f"{path} cannot be rebuilt. {error} If it uses a class of your own, pass one as "

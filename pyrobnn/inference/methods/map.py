@@ -89,7 +89,7 @@ class MAP(Method):
         gradients = target.gradients(position[None], self.batch_size, [generator]).hold_scales()
         steps = self.epochs * math.ceil(len(target.rows) / self.batch_size)
         buffers = dict(target.model.network.module.named_buffers())
-        with training_mode(target.model, problem.init is None and not problem.points_trained):
+        with training_mode(target.model, problem.from_scratch):
             return adam(
                 position,
                 lambda _: gradients()[0],

@@ -6,7 +6,9 @@ from pyrobnn.models.priors.expanded import Expanded
 from pyrobnn.models.priors.hierarchical import Hierarchical
 from pyrobnn.models.priors.iid import IID
 from pyrobnn.models.priors.isotropic import Isotropic
+from pyrobnn.models.priors.joint_normal import JointNormal
 from pyrobnn.models.priors.low_rank import LowRank
+from pyrobnn.models.priors.matrix_normal import MatrixNormal
 from pyrobnn.models.priors.rank_one import RankOne
 from pyrobnn.models.priors.scale_mixture import ScaleMixture
 
@@ -18,6 +20,7 @@ __all__ = [
     "Hierarchical",
     "Isotropic",
     "LowRank",
+    "MatrixNormal",
     "Point",
     "Prior",
     "RankOne",
@@ -34,6 +37,8 @@ PRIORS: dict[str, type[Prior]] = {
         LowRank,
         RankOne,
         ScaleMixture,
+        MatrixNormal,
+        JointNormal,
         Point,
         Frozen,
     )
