@@ -142,6 +142,18 @@ class Covariance(ABC):
             draws[run] = self._colour(draws[run].double())
         return draws
 
+    def kl_divergence(self, precision: Tensor, second_moments: Tensor) -> float:
+        """Return KL(N(μ, Σ) ‖ N(0, 1 / precision)), given each block's ‖μ‖² + tr Σ."""
+        sizes = precision.new_tensor(self.curvature.layout.block_sizes)
+        terms = precision * second_moments - sizes * (1 + precision.log())
+        total = float(terms.sum() + self.logdet_precision) / 2
+        return 0.0 if total < 0 else total
+
+    def root(self) -> Tensor:
+        """Return a dense float64 B with Bᵀ B = Σ, (P, P). It is for small problems."""
+        size, device = self.curvature.layout.size, self.curvature.device
+        return self._colour(torch.eye(size, dtype=torch.float64, device=device))
+
     def multiply(self, vectors: Tensor) -> Tensor:
         """Return Σ v for each of `vectors` (V, P)."""
         return self._multiply(vectors.double()).to(self.curvature.dtype)

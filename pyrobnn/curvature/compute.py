@@ -76,8 +76,11 @@ def compute_curvature(
             if total is None and kind == "full":
                 total = FullSum(layout, device)
             elif total is None:
-                total = BlockwiseSum(layout, found.factored if kind == "kron" else ())
-            width = 0 if kind != "full" else layout.size * (1 if found.head else 4)
+                total = BlockwiseSum(
+                    layout, found.factored if kind == "kron" else (), lin.whitening
+                )
+            joint = lin.whitening is not None and lin.whitening.joint
+            width = 0 if kind != "full" and not joint else layout.size * (1 if found.head else 4)
             stream = kind == "kron" and not found.head
             for tape in lin.tapes(x, columns=mc_samples, width=width, stream=stream):
                 if mc_samples is None:

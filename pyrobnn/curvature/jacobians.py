@@ -1,4 +1,4 @@
-"""One block's share of a Jacobian, in three forms with the same operations.
+"""One block's share of a Jacobian, in four forms with the same operations.
 
 Each form stands for J of shape (N, C, rows, columns): for N data rows and C cotangents, the
 gradient with respect to the block's matrix [W, b].
@@ -223,7 +223,56 @@ class Lookup:
         return zeros.scatter_add(2, index[:, None, :, None].expand_as(self.grads), self.grads)
 
 
-Jacobian: TypeAlias = Dense | Factored | Lookup
+@dataclass(frozen=True)
+class Scaled:
+    """A `Factored` J times a number for each weight, (rows, columns). Methods are as in `Dense`."""
+
+    inner: Factored
+    scale: Tensor
+
+    def dense(self) -> Tensor:
+        return self.inner.dense() * self.scale
+
+    def take(self, run: slice) -> "Scaled":
+        return Scaled(self.inner.take(run), self.scale)
+
+    def compact(self) -> "Jacobian":
+        return scaled(self.inner.compact(), self.scale)
+
+    def double(self) -> "Scaled":
+        return Scaled(self.inner.double(), self.scale.double())
+
+    def rotate(self, left: Tensor | None, right: Tensor | None) -> "Dense | Scaled":
+        return self if left is None and right is None else Dense(self.dense()).rotate(left, right)
+
+    def square_sum(self) -> Tensor:
+        return self.inner.square_sum() * self.scale.square()
+
+    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
+        return self.inner.gram(weights * self.scale.square(), diagonal)
+
+    def times(self, matrices: Tensor) -> Tensor:
+        return self.inner.times(matrices * self.scale)
+
+    def combine(self, coefficients: Tensor) -> Tensor:
+        return self.inner.combine(coefficients) * self.scale
+
+
+Jacobian: TypeAlias = Dense | Factored | Lookup | Scaled
+
+
+def scaled(jacobian: Jacobian, scale: Tensor) -> Jacobian:
+    """Return J ⊙ scale, for a scale of shape (rows or 1, columns or 1)."""
+    if isinstance(jacobian, Lookup):
+        by_token = scale.expand(jacobian.tokens, -1)[jacobian.ids]
+        return replace(jacobian, grads=jacobian.grads * by_token[:, None])
+    if not isinstance(jacobian, Factored):
+        return Dense(jacobian.dense() * scale)
+    if scale.shape[1] == 1:
+        return replace(jacobian, grads=jacobian.grads * scale)
+    if scale.shape[0] == 1:
+        return replace(jacobian, inputs=jacobian.inputs * scale)
+    return Scaled(jacobian, scale)
 
 
 def times(jacobians: Sequence[Jacobian], matrices: Sequence[Tensor]) -> Tensor:

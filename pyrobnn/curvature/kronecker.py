@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_ROUNDS, _TOLERANCE = 200, 1e-6
+
 
 @dataclass(frozen=True)
 class Eigenbasis:
@@ -31,13 +33,13 @@ class Eigenbasis:
 
     def apply(self, spectrum: Tensor, matrices: Tensor) -> Tensor:
         """Multiply (..., m, n) by the matrix with these eigenvectors and eigenvalues `spectrum`."""
-        rotated = _between(self.left, matrices, self.right, transpose=True)
-        return _between(self.left, spectrum * rotated, self.right)
+        rotated = between(self.left, matrices, self.right, transpose=True)
+        return between(self.left, spectrum * rotated, self.right)
 
     def diagonal(self, spectrum: Tensor) -> Tensor:
         """Return the diagonal, as (m, n), of the matrix that `apply` multiplies by."""
         left, right = (None if basis is None else basis**2 for basis in (self.left, self.right))
-        return _between(left, spectrum, right)
+        return between(left, spectrum, right)
 
 
 def decompose(matrix: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -51,7 +53,27 @@ def decompose(matrix: Tensor) -> tuple[Tensor, Tensor | None]:
     return values.clamp_min(0), vectors
 
 
-def _between(
+def separate(values: Tensor) -> tuple[Tensor, Tensor, float]:
+    """Approximate positive precisions D, (m, n), by an outer product r cᵀ.
+
+    It minimises KL(N(0, 1 / r cᵀ) ‖ N(0, 1 / D)), which is convex in ln r and ln c. At the optimum
+    D / r cᵀ averages 1 along every row and column, so draws cost as much under D as D's own do.
+
+    Returns:
+        r, c and that divergence in nats.
+    """
+    m, n = values.shape
+    columns = values.new_ones(n)
+    for _ in range(_ROUNDS):
+        rows = values @ columns.reciprocal() / n
+        previous, columns = columns, rows.reciprocal() @ values / m
+        if (columns / previous - 1).abs().max() < _TOLERANCE:
+            break
+    ratio = values / torch.outer(rows, columns)
+    return rows, columns, float((ratio - 1 - ratio.log()).sum() / 2)
+
+
+def between(
     left: Tensor | None, matrices: Tensor, right: Tensor | None, *, transpose: bool = False
 ) -> Tensor:
     """Return left · matrices · rightᵀ, or with `transpose` leftᵀ · matrices · right."""

@@ -10,6 +10,7 @@ from pyrobnn.curvature.jacobians import times
 from pyrobnn.curvature.memory import budget, slices
 from pyrobnn.curvature.survey import TRIAL_ROWS, Survey, row_size, survey
 from pyrobnn.curvature.tape import Tape
+from pyrobnn.curvature.whitening import Whitening
 from pyrobnn.data.inputs import Inputs, map_inputs, named_parts, num_rows, take
 from pyrobnn.errors import DataError
 from pyrobnn.network import Block, Network
@@ -31,6 +32,7 @@ class Linearization:
         network: The network.
         weights: Overrides of its parameters. They include those of `blocks`; any more stay fixed.
         blocks: The blocks that vary.
+        whitening: A map T from other coordinates to the weights. J then stands for J T.
 
     Attributes:
         blocks: The blocks that vary.
@@ -39,8 +41,13 @@ class Linearization:
     """
 
     def __init__(
-        self, network: Network, weights: Mapping[str, Tensor], blocks: Sequence[Block]
+        self,
+        network: Network,
+        weights: Mapping[str, Tensor],
+        blocks: Sequence[Block],
+        whitening: Whitening | None = None,
     ) -> None:
+        self.whitening = whitening
         self._function = BlockFunction(network, weights, blocks)
         self.layout = self._function.layout
         self.blocks = self.layout.blocks
@@ -59,7 +66,10 @@ class Linearization:
     def jvp(self, x: Inputs, vectors: Tensor) -> Tensor:
         """Return J v for each of `vectors` (V, P), of shape (V, N, *O)."""
         graph = wants_graph(x)
-        x, vectors = x if graph else map_inputs(Tensor.detach, x), vectors.detach()
+        x, vectors = (
+            x if graph else map_inputs(Tensor.detach, x),
+            self._to_weights(vectors.detach()),
+        )
         if self.favours_rows(x, len(vectors)):
             return self._push_by_rows({}, x, vectors, graph)[1]
         parts = []
@@ -77,7 +87,7 @@ class Linearization:
                 leaves = self._function.leaves(self.blocks)
                 output = self._function(leaves, take(x, run))
             total += self._pull(output, leaves, cotangents[:, run])
-        return total
+        return self._from_weights(total)
 
     def jacobian(self, x: Inputs) -> Tensor:
         """Return the whole Jacobian, (N, K, P). It is for small problems."""
@@ -89,7 +99,7 @@ class Linearization:
         self, x: Inputs, vectors: Tensor, middle: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor:
         """Return Σ_n J_nᵀ middle(output, J v)_n, (V, P), with one forward pass for both sides."""
-        total = torch.zeros_like(vectors)
+        total, vectors = torch.zeros_like(vectors), self._to_weights(vectors)
         for run in self._runs(x, 2 + len(vectors)):
             rows, products = take(x, run), []
             for group in self._groups(rows, vectors):
@@ -98,7 +108,7 @@ class Linearization:
                 output, tangents = self._push(leaves, rows, group, False)
                 products.append(self._pull(output, leaves, middle(output.detach(), tangents)))
             total += torch.cat(products)
-        return total
+        return self._from_weights(total)
 
     def survey(self, x: Inputs) -> Survey:
         """Return how the network uses its blocks, from a trial run on the first inputs seen."""
@@ -125,6 +135,7 @@ class Linearization:
         width: int = 0,
         graph: bool = False,
         stream: bool = False,
+        whiten: bool = True,
     ) -> Iterator[Tape]:
         """Record forward passes over runs of the rows, in order.
 
@@ -135,6 +146,7 @@ class Linearization:
             graph: Whether results must be differentiable in `x`.
             stream: Favour many rows and few cotangents at a time, which suits a caller that
                 only sums over the gradients.
+            whiten: Whether the Jacobians are J T, rather than those of the weights themselves.
         """
         found = self.survey(x)
         size = self.mode.element_size() * max(1, row_size(x) / max(1, found.inputs))
@@ -148,7 +160,10 @@ class Linearization:
 
         def record(rows: Inputs) -> Tape:
             fit = max(1, int(limit / num_rows(rows) / each))
-            return Tape(self._function, found, rows, graph=graph, max_columns=fit)
+            whitening = self.whitening if whiten else None
+            return Tape(
+                self._function, found, rows, graph=graph, max_columns=fit, whitening=whitening
+            )
 
         for run in slices(num_rows(x), row, 0 if found.selects else self._budget):
             tape = record(take(x, run))
@@ -156,6 +171,12 @@ class Linearization:
                 yield tape
             else:
                 yield from (record(take(x, slice(i, i + 1))) for i in range(run.start, run.stop))
+
+    def _to_weights(self, vectors: Tensor) -> Tensor:
+        return vectors if self.whitening is None else self.whitening.push(vectors)
+
+    def _from_weights(self, gradients: Tensor) -> Tensor:
+        return gradients if self.whitening is None else self.whitening.pull(gradients)
 
     def _row_bytes(self, x: Inputs) -> float:
         found = self.survey(x)
@@ -223,7 +244,7 @@ class Linearization:
         self, leaves: dict[str, Tensor], x: Inputs, vectors: Tensor, graph: bool
     ) -> Pushed:
         matrices, outputs, parts = self.layout.to_matrices(vectors), [], []
-        for tape in self.tapes(x, width=2 * len(vectors), graph=graph):
+        for tape in self.tapes(x, width=2 * len(vectors), graph=graph, whiten=False):
             products = [times(tape.jacobians(u), matrices) for u in tape.identity(split=True)]
             tangents = torch.cat(products, dim=1).movedim(-1, 0)
             parts.append(tangents.reshape(len(vectors), *tape.output.shape))

@@ -10,6 +10,7 @@ from pyrobnn.curvature.layers import Layer
 from pyrobnn.curvature.layout import BlockLayout
 from pyrobnn.curvature.memory import budget, slices
 from pyrobnn.curvature.tape import Tape
+from pyrobnn.curvature.whitening import Whitening
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.network import Block
 
@@ -22,10 +23,15 @@ class BlockwiseSum:
     For a layer with inputs or patches a and gradients g at its output, over all M positions of
     all rows, KFAC takes G ≈ (Σ g gᵀ / M) ⊗ (Σ a aᵀ) (Martens and Grosse, 2015; Grosse and
     Martens, 2016). Steps of a sequence and repeated calls are positions too. An embedding's
-    inputs are one-hot, so their factor is the diagonal of token counts.
+    inputs are one-hot, so their factor is the diagonal of token counts. Factors are summed for the
+    weights themselves, and go into the coordinates of `whitening` once, at the end.
     """
 
-    def __init__(self, layout: BlockLayout, factored: Collection[Block]) -> None:
+    def __init__(
+        self, layout: BlockLayout, factored: Collection[Block], whitening: Whitening | None = None
+    ) -> None:
+        self._roots = {} if whitening is None else whitening.single
+        factored = [b for b in factored if whitening is None or whitening.keeps_factors(b)]
         self._factored = [block for block in layout.blocks if block in factored]
         self._diagonal = [block for block in layout.blocks if block not in factored]
         self._sums: dict[str, Tensor] = {}
@@ -52,6 +58,10 @@ class BlockwiseSum:
         sums = {key: over_ranks(self._sums[key]) for key in sorted(self._sums)}
         for key in sorted(self._positions):
             sums[key] /= max(1, int(over_ranks(torch.tensor(self._positions[key]))))
+        for block in self._roots.keys() & self._factored:
+            keys = f"rows/{block.name}", f"columns/{block.name}"
+            pulled = self._roots[block].pull_factors(*(sums[key] for key in keys))
+            sums.update(zip(keys, pulled, strict=True))
         return sums
 
     def _add_factors(self, block: Block, layer: Layer, grads: Tensor, *, inputs: bool) -> None:

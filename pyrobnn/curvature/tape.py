@@ -13,6 +13,7 @@ from pyrobnn.curvature.layers import Layer, RowAxis, flatten_from, join
 from pyrobnn.curvature.memory import slices
 from pyrobnn.curvature.pooling import QuickPooling
 from pyrobnn.curvature.survey import Survey, position_shape
+from pyrobnn.curvature.whitening import Whitening
 from pyrobnn.data.inputs import Inputs, map_inputs, num_rows, take
 from pyrobnn.network import Block
 
@@ -22,6 +23,8 @@ Uses: TypeAlias = dict[Block, list[tuple[Layer, Tensor]]]
 class Tape:
     """The recorded forward pass of `x`. With `graph`, all results are differentiable in `x`.
 
+    With `whitening`, Jacobians are in its coordinates. What `backward` returns never is.
+
     Attributes:
         output: The network's output, (N, *O).
         usable: False if the pass went otherwise than the survey's, so that its rows cannot be
@@ -30,8 +33,16 @@ class Tape:
     """
 
     def __init__(
-        self, function: BlockFunction, survey: Survey, x: Inputs, *, graph: bool, max_columns: int
+        self,
+        function: BlockFunction,
+        survey: Survey,
+        x: Inputs,
+        *,
+        graph: bool,
+        max_columns: int,
+        whitening: Whitening | None = None,
     ) -> None:
+        self._whitening = whitening
         self._function, self._watched, self._graph = function, survey.watched, graph
         self._x = x if graph else map_inputs(Tensor.detach, x)
         self._rows, self.max_columns = num_rows(x), max_columns
@@ -94,6 +105,8 @@ class Tape:
             cotangents = cotangents.expand(len(cotangents), *self.output.shape)
             grads = self._row_gradients(others, cotangents)
             found |= {block: Dense(block.to_matrix(grads)) for block in others}
+        if self._whitening is not None:
+            found = self._whitening.pull_jacobians(found)
         return [found[block] for block in blocks]
 
     def _record(self) -> Recorder:

@@ -18,6 +18,7 @@ from pyrobnn.network.probe import Probe
 from pyrobnn.posterior.base import Posterior, Prediction, Values, check_outputs
 from pyrobnn.posterior.classification import ClassificationPrediction
 from pyrobnn.posterior.components import from_normal
+from pyrobnn.posterior.latents import Latents, prior_precision
 from pyrobnn.posterior.links import link_with_entropy
 
 MAX_OUTPUTS = 128  # with more outputs a row, drawing functions is cheaper than a covariance
@@ -33,12 +34,15 @@ class Predictive:
     link: str = "mc"
     temperature: float = 1.0
     logit_scale: float = 1.0
+    prior_scaling: float = 1.0
+    curvature_scaling: float = 1.0
 
 
 class GaussianPosterior(Posterior):
-    """N(mode, temperature · (curvature_scale · G + prior precision)⁻¹) over the random weights.
+    """N(mode, τ · (β · curvature_scale · G + α · prior precision)⁻¹) over the priors' sites.
 
-    The mode and the prior precision are those of `model`.
+    The mode and the prior precision are those of `model`, and α, β and τ those of `predictive`.
+    The sites are the random weights themselves, unless a learned prior whitens them.
 
     Attributes:
         curvature: The generalised Gauss-Newton matrix G, in some structure.
@@ -66,16 +70,29 @@ class GaussianPosterior(Posterior):
 
     @cached_property
     def covariance(self) -> Covariance:
-        """The covariance of the random weights, flattened in the order of the parameters."""
-        temperature = self.predictive.temperature
-        precision = prior_precision(self.model) / temperature
-        return self.curvature.covariance(precision, self.curvature_scale / temperature)
+        """The covariance of the priors' sites, flattened in the order of the parameters."""
+        return self.curvature.covariance(*self.precision_terms())
+
+    def precision_terms(self) -> tuple[Tensor, float]:
+        """Return the precision's multiple of the identity, by block, and its multiple of G."""
+        given = self.predictive
+        return (
+            prior_precision(self.model) * (given.prior_scaling / given.temperature),
+            self.curvature_scale * given.curvature_scaling / given.temperature,
+        )
+
+    def kl_divergence(self) -> float:
+        """Return KL(posterior ‖ prior) over the random weights, in nats."""
+        return self.covariance.kl_divergence(prior_precision(self.model), self.second_moments())
+
+    def second_moments(self) -> Tensor:
+        """Return the expected squared norm of each block's sites, in float64."""
+        return Latents(self.model).squares() + self.covariance.block_traces()
 
     @property
     def linearization(self) -> Linearization:
         """The network's first-order expansion around the mode."""
-        network = self.model.network
-        return Linearization(network, network.weights, self.model.random_blocks())
+        return Latents(self.model).linearization()
 
     def joint(self, x: Any) -> tuple[Tensor, Tensor]:
         """Return the linearised outputs' mean (rows, K) and covariance (rows · K, rows · K).
@@ -110,10 +127,10 @@ class GaussianPosterior(Posterior):
         return self.model.network.state_dict({})
 
     def _chunks(self, count: int, seed: int) -> Iterator[Values]:
-        linearization = self.linearization
+        latents = Latents(self.model)
+        mode = latents.mode()
         for offsets in self._offsets(count, seed):
-            weights = linearization.layout.unflatten(linearization.mode + offsets)
-            yield weights | self._values(len(offsets))
+            yield latents.sites.unflatten(mode + offsets) | self._values(len(offsets))
 
     def _offsets(self, count: int, seed: int) -> Iterator[Tensor]:
         generator = seeds.generator(seed, "draws", device=self.model.network.device)
@@ -208,9 +225,3 @@ def _binary_covariance(variance: Tensor, link: str) -> Tensor:
     """
     pattern = [[0.5, 0.0], [0.0, 0.5]] if "bridge" in link else [[0.0, 0.0], [0.0, 1.0]]
     return variance[:, None, None] * variance.new_tensor(pattern)
-
-
-def prior_precision(model: BNN) -> Tensor:
-    """Return each random block's prior precision, in float64."""
-    scales = [model.plan[block].gaussian_scale(block) for block in model.random_blocks()]
-    return torch.tensor(scales, dtype=torch.float64, device=model.network.device) ** -2

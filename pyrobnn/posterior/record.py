@@ -34,6 +34,8 @@ class Record:
         num_data: The number of training rows.
         data_digest: A hash of them, for `Posterior.was_fitted_on`.
         num_parameters: How many fitted numbers the posterior needs to predict.
+        fitting_temperature: For Laplace, the largest factor up to 1 on the covariance at which
+            sampled networks still fit the training rows. It is the default of `as_prior`.
         seconds: The wall-clock time.
         gradient_steps: Gradient evaluations, summed over chains and members.
         notes: Choices that the fit made, in sentences.
@@ -48,6 +50,7 @@ class Record:
     num_data: int = 0
     data_digest: int = 0
     num_parameters: int = 0
+    fitting_temperature: float | None = None
     seconds: float = 0.0
     gradient_steps: int = 0
     notes: tuple[str, ...] = ()

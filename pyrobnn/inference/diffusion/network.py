@@ -5,10 +5,8 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.distributions import kl_divergence
 
 from pyrobnn.curvature import GGN, Linearization, OutputHessian, lanczos
-from pyrobnn.curvature.layout import BlockLayout
 from pyrobnn.curvature.pooling import QuickPooling
 from pyrobnn.curvature.sketch import priority_sample, row_weights, sketch
 from pyrobnn.curvature.spectrum import Eigenpairs, Spectrum
@@ -16,8 +14,9 @@ from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.diffusion.plan import LANCZOS_STEPS, Plan
 from pyrobnn.inference.ignoring import hide_ignored
+from pyrobnn.inference.laplace.drift import divergence
 from pyrobnn.models import BNN
-from pyrobnn.posterior.gaussian import prior_precision
+from pyrobnn.posterior.latents import Latents, prior_precision
 
 _DRIFT_ROWS = 2000
 
@@ -43,8 +42,8 @@ class NetworkGeometry:
     ) -> None:
         model, rows = hide_ignored(model, rows)
         self._model, self._rows, self._held, self._plan = model, rows, dict(held), plan
-        self._layout = BlockLayout(model.random_blocks())
-        self._mode = self._layout.flatten(model.network.weights)
+        self._latents = Latents(model)
+        self._layout, self._mode = self._latents.blocks, self._latents.mode()
         self.origin, self.num_data = torch.zeros_like(self._mode), num_data or len(rows)
         scales = prior_precision(model).rsqrt()
         self._spread = self._layout.spread(scales).to(self._mode)
@@ -65,7 +64,7 @@ class NetworkGeometry:
 
     def spectrum(self, offset: Tensor, rank: int, generator: torch.Generator) -> Spectrum:
         weights = self._weights(offset)
-        lin = Linearization(self._model.network, weights, self._layout.blocks)
+        lin = self._latents.linearization(weights)
         if self._plan.solver == "sketch":
             return self._sketch(lin, weights, generator)
         ggn = GGN(lin, partial(self._batches, self._rows), self._hessian)
@@ -85,11 +84,12 @@ class NetworkGeometry:
     def drift(self, offset: Tensor) -> float:
         weights = self._weights(offset)
         pairs = zip(self._watched, self._at_mode, strict=True)
-        total = sum(float(self._divergence(old, self._output(weights, x))) for x, old in pairs)
+        between = partial(divergence, self._model.likelihood, self._held)
+        total = sum(float(between(old, self._output(weights, x))) for x, old in pairs)
         return total / sum(map(len, self._at_mode))
 
     def values(self, offset: Tensor) -> dict[str, Tensor]:
-        return self._model.initialize(self._weights(offset)) | self._held
+        return self._sites(offset) | self._held
 
     def _sketch(
         self, lin: Linearization, weights: Mapping[str, Tensor], generator: torch.Generator
@@ -116,26 +116,15 @@ class NetworkGeometry:
         )
 
     def _weights(self, offset: Tensor) -> dict[str, Tensor]:
-        return self._layout.unflatten(torch.addcmul(self._mode, self._spread, offset))
+        return self._model.weights(self._sites(offset))
+
+    def _sites(self, offset: Tensor) -> dict[str, Tensor]:
+        return self._latents.sites.unflatten(torch.addcmul(self._mode, self._spread, offset))
 
     @torch.no_grad()
     def _output(self, weights: Mapping[str, Tensor], x: Inputs) -> Tensor:
         with QuickPooling():
             return self._model.network(weights, x)
-
-    def _divergence(self, old: Tensor, new: Tensor) -> Tensor:
-        likelihood, old, new = self._model.likelihood, old.double(), new.double()
-        if not new.sum().isfinite():
-            return new.new_tensor(torch.inf)
-        if likelihood.task == "classification":  # torch's formula overflows on saturated logits
-            p, q = (likelihood.logits(output).log_softmax(-1) for output in (old, new))
-            return (p.exp() * (p - q)).sum()
-        try:
-            pair = (likelihood.distribution(output, self._held) for output in (old, new))
-            return kl_divergence(*pair).sum()
-        except NotImplementedError:
-            change = (new - old)[None]
-            return (change * self._hessian.multiply(old, change)).sum() / 2
 
     def _batches(self, rows: Rows, numbers: Tensor | None = None) -> Iterator[Inputs]:
         chosen = rows if numbers is None else rows.subset(numbers)

@@ -4,13 +4,13 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pyrobnn.curvature import Linearization
 from pyrobnn.curvature.lanczos import lanczos_numbers
 from pyrobnn.curvature.sketch import sketch_bytes
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.models import BNN
 from pyrobnn.network.probe import Probe
+from pyrobnn.posterior.latents import Latents
 
 SOLVERS = ("auto", "sketch", "lanczos")
 LANCZOS_STEPS = 4
@@ -77,7 +77,7 @@ def make_plan(
     them all is cheap or costs no more.
     """
     network, count = model.network, len(rows)
-    lin = Linearization(network, network.weights, model.random_blocks())
+    lin = Latents(model).linearization()
     size, outputs = lin.layout.size, found.output[0].numel()
     # Outputs with positions may change their length from one batch of a loader to the next.
     regular = outputs <= _EXACT_OUTPUTS and (rows.in_memory or found.output.ndim <= 2)

@@ -29,7 +29,7 @@ from pyrobnn.models import BNN
 from pyrobnn.network import Layout
 from pyrobnn.network.probe import Probe
 from pyrobnn.posterior.base import Values
-from pyrobnn.posterior.gaussian import prior_precision
+from pyrobnn.posterior.latents import Latents, prior_precision
 from pyrobnn.settings import check_choice
 
 _serial = itertools.count()
@@ -101,7 +101,7 @@ class AutoLaplace(AutoContinuous):
         values = {name: value.detach() for name, value in self.median().items()}
         rows, num_data = rows_of_call(model, args, kwargs)
         bound, found, _ = bind(model.with_stored_points(), rows)
-        bound = bound.with_weights(values)
+        bound = bound.with_weights(bound.weights(values))
         own = {site.name: values[site.name] for site in bound.likelihood.sites(found.output)}
         curvature = self.expand(bound, rows, own, found).curvature
         covariance = curvature.covariance(
@@ -109,7 +109,7 @@ class AutoLaplace(AutoContinuous):
         )
         slices = Layout(self._unconstrained_shapes).slices
         where = torch.cat(
-            [torch.arange(len(mode))[slices[name]] for name in curvature.layout.shapes]
+            [torch.arange(len(mode))[slices[name]] for name in Latents(bound).sites.shapes]
         )
         self._gaussian = _StructuredNormal(mode, covariance, where.to(mode.device))
         return self

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from pyrobnn import ranks
-from pyrobnn.curvature import Curvature, Linearization, compute_curvature
+from pyrobnn.curvature import Curvature, compute_curvature
 from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.ignoring import hide_ignored
 from pyrobnn.models import BNN
 from pyrobnn.models.likelihoods.gaussian import LOG_NOISE_MEAN, LOG_NOISE_SCALE, NOISE
 from pyrobnn.posterior.base import Values
+from pyrobnn.posterior.latents import Latents
 
 _LOG_PRECISION_RANGE = (math.log(1e-6), math.log(1e8))
 
@@ -50,7 +51,7 @@ class Expansion:
         log_likelihood: log p(y | mode, values).
         misfit: Σ (y - f)² / noise², or its like from `Likelihood.misfit`; 0 if no noise is tuned.
         entries: The number of terms in that sum; else 0.
-        squares: Each random block's squared norm at the mode.
+        squares: The squared norm of each random block's sites at the mode.
         sizes: Each random block's number of weights.
     """
 
@@ -143,9 +144,8 @@ def expand(
 ) -> Expansion:
     """Expand around the network's own weights. The curvature's pass also gives the likelihood."""
     model, rows = hide_ignored(model, rows)
-    network, likelihood, blocks = model.network, model.likelihood, model.random_blocks()
-    weights, sharded = network.weights, 1 < ranks.count() <= len(rows)
-    if sharded:
+    network, likelihood, latents = model.network, model.likelihood, Latents(model)
+    if sharded := 1 < ranks.count() <= len(rows):
         rows = rows.shard(ranks.own(), ranks.count())
     waiting: deque[Tensor] = deque()
     totals = torch.zeros(2, dtype=torch.float64, device=network.device)
@@ -172,7 +172,7 @@ def expand(
 
     curvature = compute_curvature(
         structure,
-        Linearization(network, weights, blocks),
+        latents.linearization(),
         batches,
         likelihood.hessian(values),
         mc_samples=mc_samples or None,
@@ -183,7 +183,6 @@ def expand(
     )
     if sharded:
         totals, entries = ranks.summed(totals), int(ranks.summed(torch.tensor(entries)))
-    squares = torch.stack([block.to_matrix(weights).double().square().sum() for block in blocks])
-    sizes = totals.new_tensor([block.size for block in blocks])
+    squares, sizes = latents.squares(), totals.new_tensor(latents.blocks.block_sizes)
     log_likelihood, misfit = totals.tolist()
     return Expansion(curvature, values, log_likelihood, misfit, entries, squares, sizes)

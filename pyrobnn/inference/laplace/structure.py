@@ -13,7 +13,7 @@ _EXACT_OUTPUTS, _EXACT_HEAD_OUTPUTS = 20, 200
 
 
 def check_gaussian_priors(model: BNN) -> None:
-    """Raise unless every random weight has an independent normal prior."""
+    """Raise unless every random weight has a Gaussian prior."""
     for block in model.random_blocks():
         if model.plan[block].gaussian_scale(block) is None:
             raise IncompatibleError(

@@ -12,7 +12,8 @@ from pyrobnn.models import BNN, Gaussian, Isotropic
 from pyrobnn.models.likelihoods.gaussian import NOISE
 from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.base import Values
-from pyrobnn.posterior.gaussian import Predictive, prior_precision
+from pyrobnn.posterior.gaussian import Predictive
+from pyrobnn.posterior.latents import prior_precision
 
 _VALID_ROWS, _TRAINING_ROWS = 2000, 600
 _NOISE_GRID, _RATIO_GRID = [-2.0, -1, 0, 1, 2, 3], [-6.0, -3, 0, 3, 6, 9, 12]
@@ -54,10 +55,11 @@ class Tuning:
         """Whether there is anything to tune."""
         return bool(self.free.any() or self.expansion.entries)
 
-    def by_evidence(self) -> Tuned:
-        """Maximise the Laplace evidence."""
+    def by_evidence(self, likelihood_temperature: float | None = None) -> Tuned:
+        """Maximise the Laplace evidence, at another temperature than its own if one is given."""
         start = Tuned(prior_precision(self.model))
-        return self.expansion.maximize_evidence(start, self._groups, self._temperature)
+        temperature = likelihood_temperature or self._temperature
+        return self.expansion.maximize_evidence(start, self._groups, temperature)
 
     def model_at(self, tuned: Tuned) -> BNN:
         """Return the model with the tuned prior scales written in."""
@@ -140,7 +142,7 @@ class Tuning:
             )
             return some.nll(posterior) * min(len(rows), _VALID_ROWS) + log_scale**2
 
-        return math.exp(_minimize(loss, _LOGIT_GRID))
+        return math.exp(minimize_on_grid(loss, _LOGIT_GRID))
 
     def on_valid(self, start: Tuned, predictive: Predictive, rows: Rows, batch_size: int) -> Tuned:
         """Minimise the NLL of up to 2000 held-out rows.
@@ -162,7 +164,7 @@ class Tuning:
             def loss(at: float) -> float:
                 return some.nll(self.posterior(candidate(**logs | {name: at}), predictive))
 
-            logs[name] = _minimize(loss, grid)
+            logs[name] = minimize_on_grid(loss, grid)
 
         for _ in range(2 if self.expansion.entries and self.free.any() else 1):
             if self.expansion.entries:
@@ -172,12 +174,15 @@ class Tuning:
         return candidate(**logs)
 
 
-def _minimize(loss: Callable[[float], float], grid: list[float]) -> float:
+def minimize_on_grid(
+    loss: Callable[[float], float], grid: list[float], tolerance: float | None = None
+) -> float:
     """Find the best point of an even grid, and refine it between its neighbours."""
     from scipy.optimize import minimize_scalar
 
     losses = [loss(point) for point in grid]
     best = losses.index(min(losses))
     bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
-    refined = minimize_scalar(loss, bounds=bounds, options={"xatol": (grid[1] - grid[0]) / 20})
+    options = {"xatol": tolerance or (grid[1] - grid[0]) / 20}
+    refined = minimize_scalar(loss, bounds=bounds, options=options)
     return float(refined.x) if refined.fun < losses[best] else grid[best]

@@ -1,8 +1,10 @@
 """The Laplace approximation behind `fit`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pyrobnn import ranks, seeds
@@ -10,9 +12,10 @@ from pyrobnn.curvature.compute import DEFAULT_RANK
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.inference.guides.laplace import AutoLaplace
-from pyrobnn.inference.holding_out import hold_out, may_overfit
+from pyrobnn.inference.laplace.drift import fitting_temperature
 from pyrobnn.inference.laplace.expansion import Tuned
 from pyrobnn.inference.laplace.mode import ModeSearch
+from pyrobnn.inference.laplace.pac_bayes import BOUNDS, Objective, measure, scale_curvature
 from pyrobnn.inference.laplace.scoring import sampled_networks_underfit
 from pyrobnn.inference.laplace.structure import (
     STRUCTURES,
@@ -26,12 +29,13 @@ from pyrobnn.inference.methods.map import MAP, score
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.models import BNN, Gaussian, Isotropic
-from pyrobnn.posterior import Posterior
+from pyrobnn.posterior import GaussianPosterior, Posterior, Record
 from pyrobnn.posterior.base import Values
-from pyrobnn.posterior.gaussian import Predictive, prior_precision
+from pyrobnn.posterior.gaussian import Predictive
 from pyrobnn.posterior.links import LINKS
 from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
 
+_SCALINGS = ("curvature_scaling", "prior_scaling")
 _UNDERFIT = (
     "The sampled networks underfit the training rows: the Gaussian is wide along directions that "
     "are harmless only to first order. For networks that still fit, use LaplaceDiffusion(); for "
@@ -41,7 +45,7 @@ _UNDERFIT = (
 
 @dataclass(frozen=True, kw_only=True)
 class Laplace(Method):
-    """A Gaussian at the mode, with precision (G / likelihood_temperature + δ) / temperature.
+    """A Gaussian at the mode, with precision (β G / likelihood_temperature + α δ) / temperature.
 
     G is the generalised Gauss-Newton matrix, summed over the rows, and δ the prior precision. Prior
     scales and noise that the model leaves out are tuned by the evidence, or on `valid=` if given.
@@ -65,6 +69,12 @@ class Laplace(Method):
         mc_samples: Random columns of each row's curvature, or 0 for exact. Left out, it is exact up
             to 20 outputs a row, or 200 for a last layer.
         training: How the mode is found.
+        bound: "mcallester" or "catoni" tunes a classifier's β, α and open prior scales on that
+            PAC-Bayes objective instead, with no held-out rows.
+        projection: Train the mode on that objective too (frequentist projection).
+        prior_scaling: α. Like β and `temperature`, it changes the covariance alone, and neither
+            the mode nor the prior. Left out, it is 1 unless `bound` tunes it.
+        curvature_scaling: β, likewise.
     """
 
     structure: str = "auto"
@@ -77,8 +87,15 @@ class Laplace(Method):
     rank: int | None = None
     mc_samples: int | None = None
     training: MAP = field(default_factory=MAP)
+    bound: str | None = None
+    projection: bool = False
+    prior_scaling: float | None = None
+    curvature_scaling: float | None = None
     name = "laplace"
-    uses_valid = True
+
+    @property
+    def uses_valid(self) -> bool:  # type: ignore[override]
+        return self.bound is None
 
     def __post_init__(self) -> None:
         check_fields(self, check_choice, "structure", choices=STRUCTURES)
@@ -86,6 +103,17 @@ class Laplace(Method):
         check_fields(self, check_choice, "predictive", choices=("linearized", "sampled"))
         check_fields(self, check_choice, "tune", choices=("layer", "shared"))
         check_fields(self, check_positive, "temperature", "likelihood_temperature", "logit_scale")
+        check_fields(self, check_positive, *_SCALINGS)
+        check_fields(self, check_choice, "bound", choices=BOUNDS)
+        if not isinstance(self.projection, bool):
+            raise SettingError(
+                f"Laplace(projection=...) is true or false, not {self.projection!r}."
+            )
+        if self.projection and (self.bound is None or self.likelihood_temperature != 1):
+            raise SettingError(
+                "projection=True weights the likelihood as a bound asks. Give bound='mcallester' "
+                "or 'catoni', and leave likelihood_temperature out."
+            )
         check_fields(self, check_count, "rank")
         check_fields(self, check_count, "mc_samples", minimum=0)
         if not isinstance(self.training, MAP):
@@ -102,8 +130,12 @@ class Laplace(Method):
             self.link != "mc" or self.logit_scale not in (None, 1)
         ):
             raise IncompatibleError("link and logit_scale are for classification; leave them out.")
+        if self.bound is not None and model.likelihood.task != "classification":
+            raise IncompatibleError("bound= is for a classifier's error rate; leave it out.")
 
     def run(self, problem: Problem) -> Posterior:
+        if self.projection and problem.pretrained:
+            raise SettingError("projection=True trains the mode, which pretrained=True forbids.")
         choose_structure(problem.model, problem.probe, len(problem.rows), self.structure, self.rank)
         return super().run(problem)
 
@@ -120,67 +152,100 @@ class Laplace(Method):
             link=self.link,
             temperature=float(self.temperature),
             logit_scale=float(self.logit_scale or 1),
+            prior_scaling=float(self.prior_scaling or 1),
+            curvature_scaling=float(self.curvature_scaling or 1),
         )
 
     def _infer(self, problem: Problem) -> Posterior:
-        model, found, rows, size = problem.model, problem.probe, problem.rows, problem.pass_size()
+        model, found, rows = problem.model, problem.probe, problem.rows
         method = replace(
             self,
             structure=choose_structure(model, found, len(rows), self.structure, self.rank),
             mc_samples=choose_mc_samples(model, found, len(rows), self.mc_samples),
             rank=(self.rank or DEFAULT_RANK) if self.structure == "lowrank" else None,
         )
-        open_priors = all(model.plan[block] == Isotropic() for block in model.random_blocks())
-        scales_logits = (
-            self.logit_scale is None and open_priors and model.likelihood.task == "classification"
-        )
-        steps, logit_scale, notes = 0, 1.0, []
+        expand, objective = partial(method._expand, problem), self._objective(problem)
+        search = ModeSearch(problem, self.training, self.likelihood_temperature, expand)
         if problem.pretrained:
-            tuning = method._expand(problem, model, self._first_values(problem), rows)
+            tuning = expand(model, self._first_values(problem), rows)
             tuned = tuning.by_evidence()
         else:
-            # Rows that an earlier stage has trained on cannot be held out any more.
-            fresh = problem.init is None and not model.point_names()
-            holds_out = scales_logits and fresh and problem.valid is None and may_overfit(problem)
-            some, held_out = hold_out(problem) if holds_out else (rows, None)
-            search = ModeSearch(problem, self.training, self.likelihood_temperature)
-            tuning = method._expand(problem, *search.first(some), some)
-            tuned, rounds = Tuned(prior_precision(model)), search.rounds if tuning.is_open else 0
-            for left in reversed(range(rounds)):
-                tuned = tuning.by_evidence()
-                if held_out is not None and not left:
-                    corrected = tuning.correct_for_softmax(tuned, some, size)
-                    logit_scale, some = tuning.logit_scale(corrected, held_out, size), rows
-                    notes.append(
-                        f"logit_scale was set on {len(held_out):,} rows, held out at first."
-                    )
-                values = tuning.values_by_column(tuned, some, size)
-                moved = search.again(tuning.model_at(tuned), values, some)
-                tuning = method._expand(problem, moved.replace(plan=model.plan), values, some)
-                tuned = Tuned(tuned.precision)
-            method, steps = replace(method, training=search.training), search.steps
+            method = replace(method, training=search.training)
+            if objective is not None and self.projection:
+                tuning, tuned = search.by_projection(objective)
+            else:
+                tuning, tuned = search.by_evidence(self._scales_logits(model))
+        if objective is None:
+            posterior = method._for_prediction(problem, tuning, tuned, search.logit_scale)
+        else:
+            posterior = method._for_bound(objective, tuning, tuned)
+        posterior.record = replace(
+            _with_sampled_fit(problem, posterior),
+            gradient_steps=search.steps,
+            notes=(*posterior.record.notes, *_structure_notes(tuning), *search.notes),
+        )
+        return posterior
 
-        tuned = tuning.correct_for_softmax(tuned, rows, size)
-        if scales_logits and problem.valid is not None:
-            logit_scale = tuning.logit_scale(tuned, problem.valid, size)
+    def _for_prediction(
+        self, problem: Problem, tuning: Tuning, tuned: Tuned, logit_scale: float
+    ) -> GaussianPosterior:
+        """Finish the tuning for good linearised predictions."""
+        valid, size = problem.valid, problem.pass_size()
+        tuned = tuning.correct_for_softmax(tuned, problem.rows, size)
+        if self._scales_logits(problem.model) and valid is not None:
+            logit_scale = tuning.logit_scale(tuned, valid, size)
         tuned = tuned.under_logit_scale(logit_scale)
-        method = replace(method, logit_scale=self.logit_scale or logit_scale)
-        predictive = method.predictive_settings()
-        if problem.valid is not None and tuning.is_open:
-            tuned = tuning.on_valid(tuned, predictive, problem.valid, size)
+        method = replace(self, logit_scale=self.logit_scale or logit_scale)
+        if valid is not None and tuning.is_open:
+            tuned = tuning.on_valid(tuned, method.predictive_settings(), valid, size)
+        basis = "by the evidence" if valid is None else "on the validation rows"
+        notes = (f"What the model left open was tuned {basis}.",) * tuning.is_open
+        return method._posterior(tuning, tuned, logit_scale, {}, notes)
+
+    def _for_bound(self, objective: Objective, tuning: Tuning, tuned: Tuned) -> GaussianPosterior:
+        """Finish the tuning for a low PAC-Bayes objective."""
+        names = [name for name in _SCALINGS if getattr(self, name) is None]
+        # Only α / τ and β / τ matter. With both free, the best α / τ is 1.
+        start = replace(self, **dict.fromkeys(names, self.temperature)).predictive_settings()  # type: ignore[arg-type]
+        tuned, best = scale_curvature(objective, tuning, tuned, start, next(iter(names), None))
+        method = replace(self, **{name: getattr(best, name) for name in _SCALINGS})
+        terms = measure(objective, tuning, tuned, best)
+        learned = {"approximate_bound": objective.value(terms), "kl": terms.kl}
+        note = (
+            f"The scales were tuned on the {self.bound!r} objective, which came to "
+            f"{objective.value(terms):.3g}. That is an approximation; certify gives a bound."
+        )
+        return method._posterior(tuning, tuned, 1.0, learned, (note,))
+
+    def _posterior(
+        self,
+        tuning: Tuning,
+        tuned: Tuned,
+        logit_scale: float,
+        learned: dict[str, Any],
+        notes: tuple[str, ...],
+    ) -> GaussianPosterior:
+        predictive = self.predictive_settings()
         posterior = tuning.posterior(tuned, predictive)
         unscaled = tuned.under_logit_scale(1 / logit_scale)
         posterior.log_evidence = tuning.expansion.log_evidence(
             unscaled, self.likelihood_temperature
         )
-        underfits = not predictive.linearized and sampled_networks_underfit(posterior, rows, size)
-        posterior.record = method._record(
-            learned=_learned(tuning, tuned),
-            gradient_steps=steps,
-            notes=(*_notes(tuning, problem.valid is not None), *notes),
-            warnings=(_UNDERFIT,) * underfits,
+        settled = {name: getattr(predictive, name) for name in (*_SCALINGS, "logit_scale")}
+        posterior.record = replace(self, **settled)._record(
+            learned=_learned(tuning, tuned) | learned, notes=notes
         )
         return posterior
+
+    def _objective(self, problem: Problem) -> Objective | None:
+        if self.bound is None:
+            return None
+        return Objective(self.bound, len(problem.rows), math.prod(problem.target_shape))
+
+    def _scales_logits(self, model: BNN) -> bool:
+        open_priors = all(model.plan[block] == Isotropic() for block in model.random_blocks())
+        left_out = self.logit_scale is None and self.bound is None
+        return left_out and open_priors and model.likelihood.task == "classification"
 
     def _expand(self, problem: Problem, model: BNN, values: Values, rows: Rows) -> Tuning:
         if ranks.count() > 1:  # on GPUs, the ranks' own searches end at slightly different modes
@@ -218,10 +283,19 @@ def _learned(tuning: Tuning, tuned: Tuned) -> dict[str, Any]:
     return learned
 
 
-def _notes(tuning: Tuning, on_valid: bool) -> Iterator[str]:
-    if tuning.is_open:
-        basis = "on the validation rows" if on_valid else "by the evidence"
-        yield f"What the model left open was tuned {basis}."
+def _with_sampled_fit(problem: Problem, posterior: GaussianPosterior) -> Record:
+    """Return the posterior's record, with how well its sampled networks fit the training rows."""
+    record, rows = posterior.record, problem.rows
+    if posterior.curvature.structure != "lowrank":
+        temperature = fitting_temperature(posterior, rows, problem.probe, problem.seed)
+        record = replace(record, fitting_temperature=temperature)
+    sampled = not posterior.predictive.linearized
+    if sampled and sampled_networks_underfit(posterior, rows, problem.pass_size()):
+        return replace(record, warnings=(_UNDERFIT,))
+    return record
+
+
+def _structure_notes(tuning: Tuning) -> Iterator[str]:
     if diagonal := tuning.expansion.curvature.diagonal_blocks:
         more = f" and {len(diagonal) - 8} more" if len(diagonal) > 8 else ""
         listed = ", ".join(diagonal[:8]) + more

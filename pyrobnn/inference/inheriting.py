@@ -1,0 +1,149 @@
+"""What a fit takes over from earlier ones: a learned prior's start, and the rows behind it all."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.data.provenance import Exposure, Provenance, fingerprints
+from pyrobnn.data.rows import Rows
+from pyrobnn.models import BNN, Frozen
+from pyrobnn.models.priors.joint_normal import JointNormal
+from pyrobnn.models.priors.learned import Inherited, Source
+from pyrobnn.models.priors.matrix_normal import MatrixNormal
+from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.architecture import attributes_of
+
+_WHITENED = MatrixNormal | JointNormal
+_TRIAL_ROWS = 64
+_ELSEWHERE = "the network came with values, which may have been fitted to any rows"
+
+
+def prior_start(model: BNN) -> dict[str, Tensor]:
+    """Return the means of the model's learned priors, and the buffers of their sources."""
+    own, start = dict(model.network.module.named_buffers()), {}
+    frozen = {b.module for b, prior in model.plan.items() if type(prior) is Frozen}
+    for source in _sources(model):
+        for name, buffer in source.buffers.items():
+            kept = name.rpartition(".")[0] in frozen
+            if name in own and own[name].shape == buffer.shape and not kept:
+                start[name] = buffer
+    for block, prior in model.plan.items():
+        if isinstance(prior, _WHITENED):
+            start |= prior.center(block)
+    return start
+
+
+def exposure_to(rows: Rows, preprocessing: Preprocessing | None) -> list[Exposure]:
+    """Return the fingerprints of these rows, with a doubt if they change from read to read."""
+    batches = (x for x, _ in rows.batches(rows.pass_size()))
+    found = [Exposure("", fingerprints(batches), encoding_of(preprocessing))]
+    if not rows.in_memory:
+        first, second = (fingerprints([next(rows.batches(16))[0]]) for _ in range(2))
+        if not first.equal(second):
+            doubt = "a dataset changes its rows at random, so they cannot be recognised"
+            found.append(Exposure("", doubt=doubt))
+    return found
+
+
+def encoding_of(preprocessing: Preprocessing | None) -> str:
+    """Return a name that equal preprocessings share."""
+    if preprocessing is None:
+        return ""
+    return hashlib.sha256(repr(preprocessing.columns).encode()).hexdigest()[:16]
+
+
+def trace_provenance(
+    given: BNN,
+    fitted: Posterior,
+    data: Sequence[Rows],
+    *,
+    pretrained: bool,
+    init: Posterior | None,
+) -> Provenance:
+    """Work out which rows each part of a finished fit depends on.
+
+    Args:
+        given: The model as `fit` got it, bound to the data.
+        fitted: The posterior, with its preprocessing.
+        data: The training rows, and any validation rows.
+        pretrained: As in `fit`.
+        init: As in `fit`.
+    """
+    preprocessing = fitted.preprocessing
+    seen = [found for rows in data for found in exposure_to(rows, preprocessing)]
+    start = []
+    if init is not None:
+        start = _behind(init.model, "init= has no record of the rows that it saw")
+    elif pretrained or _fits_already(given, data[0]):
+        start = [Exposure("", doubt="the network was trained before it came to fit")]
+
+    learned = [found for source in _sources(given) for found in source.seen]
+    priors = given.plan.values()
+    if any(isinstance(prior, _WHITENED) and prior.source is None for prior in priors):
+        learned.append(Exposure("", doubt="its mean and covariance were given as numbers"))
+    prior = _of("The prior", learned)
+    if given.provenance is not None:
+        prior += _of("The model, which an earlier fit settled,", _behind(given, ""))
+    if given.point_names():
+        prior += _of("The Point() weights", start if pretrained else seen + start)
+    if any(type(one) is Frozen for one in priors):
+        prior.append(Exposure("The Frozen() weights", doubt=_ELSEWHERE))
+    prior += _of("The network's buffers", _buffers(given, fitted.model, seen, start))
+    if preprocessing is not None:
+        rows, doubt = preprocessing.fingerprints(), "it has no record of its rows"
+        prior.append(Exposure("The preprocessing", rows, encoding_of(preprocessing), doubt))
+    return Provenance(tuple(prior), tuple(seen + start))
+
+
+def _sources(model: BNN) -> list[Source]:
+    priors = (p for p in model.plan.values() if isinstance(p, _WHITENED | Inherited))
+    return list(dict.fromkeys(prior.source for prior in priors if prior.source is not None))
+
+
+def _behind(model: BNN, doubt: str) -> list[Exposure]:
+    known = model.provenance
+    return [Exposure("", doubt=doubt)] if known is None else [*known.prior, *known.posterior]
+
+
+def _of(part: str, exposures: Sequence[Exposure] | Iterator[Exposure]) -> list[Exposure]:
+    """Credit exposures to one part, without repeats."""
+    distinct = {(id(found.rows), found.doubt): found for found in exposures}
+    return [replace(found, part=part) for found in distinct.values()]
+
+
+def _buffers(
+    given: BNN, fitted: BNN, seen: list[Exposure], start: list[Exposure]
+) -> Iterator[Exposure]:
+    """Yield what lies behind the tensors of the network that are no parameters."""
+    module = given.network.module
+    before, inherited = dict(module.named_buffers()), prior_start(given)
+    for name, buffer in fitted.network.module.named_buffers():
+        if name in inherited and buffer.equal(inherited[name].to(buffer)):
+            continue  # the prior answers for it
+        if not buffer.equal(before[name]):
+            yield from seen + start
+        layer = module.get_submodule(name.rpartition(".")[0])
+        if not isinstance(layer, nn.modules.batchnorm._NormBase) or (
+            layer.running_mean is not None and layer.running_mean.any()
+        ):
+            yield Exposure("", doubt=_ELSEWHERE)
+    if attributes_of(module):
+        yield Exposure("", doubt=_ELSEWHERE)
+
+
+@torch.no_grad()
+def _fits_already(model: BNN, rows: Rows) -> bool:
+    """Tell whether a classifier's own weights play a part, and are far better than chance."""
+    replaced = all(isinstance(prior, _WHITENED | Inherited) for prior in model.plan.values())
+    if replaced or model.likelihood.task != "classification":
+        return False
+    chosen = torch.linspace(0, len(rows) - 1, min(len(rows), _TRIAL_ROWS)).long()
+    x, y = rows.select(chosen.to(model.network.device) if rows.in_memory else chosen)
+    output, likelihood = model.network({}, x), model.likelihood
+    y = likelihood.align(output, y)
+    own, chance = (likelihood.log_prob(o, y, {}).mean() for o in (output, torch.zeros_like(output)))
+    return bool(own > 0.6 * chance)
