@@ -12,11 +12,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from pyrobnn import seeds
 from pyrobnn.curvature.linearization import wants_graph
+from pyrobnn.data.columns import listing
 from pyrobnn.data.inputs import Inputs, check_finite, map_inputs, named_parts, num_rows, take
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, DivergenceError
 from pyrobnn.models import BNN, Categorical
+from pyrobnn.models.display import Summary, describe
 from pyrobnn.network.head import features, head_network
 from pyrobnn.network.indices import check_indices
 from pyrobnn.network.probe import Probe, probe
@@ -63,13 +65,19 @@ class Posterior(ABC):
         self.has_chains = False
 
     def __repr__(self) -> str:
-        record = self.record
-        lines = [
-            f"Posterior from {record.method}: {record.num_data:,} rows, {record.seconds:.3g} s"
-        ]
-        lines += [f"  {note}" for note in record.notes]
-        lines += [f"  Warning: {warning}" for warning in record.warnings]
-        return "\n".join([*lines, repr(self.model)])
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> Summary:
+        """Return what printing shows: the cost and caveats of the fit, and the model."""
+        record, notes = self.record, list(self.record.notes)
+        title = f"Posterior from {record.method}: {record.num_data:,} rows, {record.seconds:.3g} s"
+        if self.preprocessing is not None:
+            used = [column.name for column in self.preprocessing.columns if column.num_features]
+            notes.insert(0, f"Predicts {self.preprocessing.target} from {listing(used, 12)}.")
+        return Summary(title, notes, record.warnings, parts=[describe(self.model)])
 
     @property
     def task(self) -> str:
