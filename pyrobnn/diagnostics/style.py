@@ -1,4 +1,4 @@
-"""Colours, and names drawn as they are written."""
+"""What all plots share: colours, axes, and names drawn as they are written."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 INK, MUTED, FAINT = "#1d2433", "#667085", "#e8ebf0"
+ACCENT = "#2f6fde"
+DASHED = (0, (4, 3))
+SCRATCH = (4.0, 3.0)  # the size of a figure that is drawn only to be copied
 _PALETTE = (
-    "#2f6fde",
+    ACCENT,
     "#e8790c",
     "#12986b",
     "#c2418f",
@@ -64,6 +67,34 @@ def axes(ax: Axes | None) -> Axes:
     from matplotlib import pyplot
 
     return pyplot.subplots(layout="constrained")[1]
+
+
+def copy_marks(source: Axes, ax: Axes) -> None:
+    """Draw the lines and bars of `source` on `ax`, and take over its limits.
+
+    ArviZ 1.x opens its own figures, and cannot be made to draw every plot on given axes.
+    """
+    from matplotlib.collections import LineCollection
+    from matplotlib.patches import Rectangle
+
+    frames = {
+        id(source.get_xaxis_transform()): ax.get_xaxis_transform(),
+        id(source.get_yaxis_transform()): ax.get_yaxis_transform(),
+    }
+    for line in source.lines:
+        names = ("color", "alpha", "linewidth", "linestyle", "drawstyle", "zorder")
+        look = {name: getattr(line, f"get_{name}")() for name in names}
+        ax.plot(
+            *line.get_data(), transform=frames.get(id(line.get_transform()), ax.transData), **look
+        )
+    for bar in source.patches:
+        if isinstance(bar, Rectangle):
+            size, face, edge = (bar.get_width(), bar.get_height()), bar.get_fc(), bar.get_ec()
+            ax.add_patch(Rectangle(bar.get_xy(), *size, facecolor=face, edgecolor=edge))
+    for lines in source.collections:
+        if isinstance(lines, LineCollection):
+            ax.add_collection(LineCollection(lines.get_segments(), colors=INK, linewidths=1))
+    ax.set(xlim=source.get_xlim(), ylim=source.get_ylim())
 
 
 def _hex(rgb: Iterable[float]) -> str:

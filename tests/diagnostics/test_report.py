@@ -59,6 +59,8 @@ def test_the_verdict_opens_the_page_and_every_section_follows(written):
         "Verdict",
         "Ranking",
         "Calibration",
+        "Worst slices",
+        "Abstaining",
         "Predictive check",
         "Convergence",
         "Exploration",
@@ -71,8 +73,10 @@ def test_the_verdict_opens_the_page_and_every_section_follows(written):
     assert result.verdict[0] in page.text
     assert f"{result.table.nll.iloc[-1]:.3f}" in page.text
     assert "steps_per_sample=10" in page.text
-    for kind in ("Trace plots", "Rank plots", "Posterior-predictive check", "Pareto k"):
+    for kind in ("Risk and coverage", "Posterior-predictive check", "Pareto k"):
         assert f"{kind} of {NAMES[0]}" in page.pictures
+    for kind in ("Trace", "Rank"):
+        assert f"{kind} plot of {NAMES[0]}: predictions" in page.pictures
 
 
 def test_the_page_needs_no_network(written):

@@ -25,6 +25,13 @@ _STYLE: dict[Any, Any] = {
     "ytick.color": "#b9c0cc",
     "xtick.labelcolor": MUTED,
     "ytick.labelcolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "xtick.labelsize": _FONT_SIZE - 0.5,
+    "ytick.labelsize": _FONT_SIZE - 0.5,
+    "xtick.major.size": 2.5,
+    "ytick.major.size": 2.5,
+    "axes.titlesize": _FONT_SIZE,
     "grid.color": FAINT,
     "lines.linewidth": 1.6,
     # Text stays text, so the browser's fonts draw the scripts that matplotlib's lack.
@@ -54,11 +61,6 @@ def picture(
     """Embed the figure that holds `ax`. `description` is its alternative text."""
     figure = ax.figure
     assert isinstance(figure, Figure)
-    for each in figure.axes:  # ArviZ sizes its own text
-        each.spines[["top", "right"]].set_visible(False)
-        each.tick_params(labelsize=_FONT_SIZE - 0.5, length=2.5)
-        for text in (each.title, each.xaxis.label, each.yaxis.label):
-            text.set(fontsize=_FONT_SIZE, color=INK if text is each.title else MUTED)
     buffer = io.BytesIO()
     metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
     figure.savefig(buffer, format="svg", dpi=170, metadata=metadata)

@@ -76,7 +76,7 @@ def report(
         entries = assess(posts, data, train, seed) if posts else []
         table = tabulate(entries) if entries else pd.DataFrame()
         evidence = Evidence(
-            entries, table, style.colors(posts), shifts or {}, ood or {}, sweep, seed
+            entries, table, style.colors(posts), shifts or {}, ood or {}, sweep, seed, data
         )
         built = _build(evidence)
         sentences = verdict.headline(entries) if entries else []

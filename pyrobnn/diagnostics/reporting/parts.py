@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -25,6 +25,7 @@ class Evidence:
         entries: The measured posteriors, best first; none on a page with only a sweep.
         table: The table of `compare`.
         colors: Each posterior's colour.
+        data: The held-out rows, as the user gave them.
     """
 
     entries: list[Entry]
@@ -34,6 +35,7 @@ class Evidence:
     ood: Mapping[str, Any]
     sweep: xr.Dataset | None
     seed: int
+    data: Any = None
 
     @property
     def columns(self) -> int:
@@ -149,6 +151,13 @@ def number(value: float, decimals: int = 3) -> str:
     plain = value == 0 or decimals == 0 or 10.0**-decimals <= abs(value) < 1e7
     text = f"{value + 0.0:,.{decimals}f}" if plain and abs(value) < 1e12 else f"{value:.1e}"
     return text.replace("-", "−")
+
+
+def three_figures(values: Any) -> Callable[[float], str]:
+    """Return a way to write numbers in any units, which gives the smallest three figures."""
+    least = min(values)
+    decimals = max(0, 2 - math.floor(math.log10(least))) if 0 < least < math.inf else 3
+    return lambda value: number(value, decimals)
 
 
 def column(values: Sequence[float], best: Any = None, form: Any = number) -> list[Cell]:

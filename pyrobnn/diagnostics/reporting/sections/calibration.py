@@ -1,6 +1,6 @@
 """Whether stated confidence comes true."""
 
-from pyrobnn.diagnostics.plots import draw_calibration
+from pyrobnn.diagnostics.plots.scores import draw_calibration
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import Evidence, Gallery, Section, Text
 

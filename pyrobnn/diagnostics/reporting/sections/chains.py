@@ -1,9 +1,9 @@
 """R-hat, effective sample size, and ArviZ's trace and rank plots, for Markov chains."""
 
-from pyrobnn.diagnostics import adapter, style
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.convergence import MAX_RHAT, MIN_ESS, Convergence, split
-from pyrobnn.diagnostics.reporting.figures import picture
+from pyrobnn.diagnostics.convergence import MAX_RHAT, MIN_ESS, Convergence
+from pyrobnn.diagnostics.plots.draws import draw_chains, quantity_name
+from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
     Cell,
@@ -19,7 +19,6 @@ from pyrobnn.diagnostics.reporting.parts import (
 
 ORDER = 40
 
-_NAMES = {"prediction": "Predictions", "total_log_likelihood": "Log-likelihood"}
 _UNJUDGED = {
     "short": "The chains are too short for R-hat and ESS.",
     "broken": "Some draws give NaN or infinity, so there is no R-hat or ESS.",
@@ -67,7 +66,7 @@ def _chains(entry: Entry, chains: Convergence, color: str) -> list[Part]:
         return [Text(_UNJUDGED[chains.status])]
     rows = [
         [
-            Cell(_name(name), "words"),
+            Cell(quantity_name(name), "words"),
             f"{chains.num_chains} × {chains.length:,}",
             Cell(number(mixing.rhat), "bad" if mixing.rhat > MAX_RHAT else ""),
             number(mixing.worst_rhat),
@@ -77,21 +76,13 @@ def _chains(entry: Entry, chains: Convergence, color: str) -> list[Part]:
         for name, mixing in chains.mixing.items()
     ]
     columns = ["Quantity", "Chains × draws", "R-hat", "Worst R-hat", "Bulk ESS", "Tail ESS"]
-    shown, quantities = list(chains.mixing)[:3], entry.draws.quantities
-    shape = (chains.num_chains, chains.length, -1)
-    series = [quantities[name].reshape(shape)[..., chains.mixing[name].worst] for name in shown]
-    pictures = []
-    for kind, values in (("trace", series), ("rank", [split(each) for each in series])):
-        shades = style.shades(color, len(values[0]))
-        axes = adapter.plot_chains(kind, values, shades, (WIDTH, 1.9))
-        for ax, name in zip(axes, shown, strict=True):
-            ax.set_title(style.literal(_name(name)) if kind == "trace" else "")
-            ax.set_xlabel("Draw" if kind == "trace" else "Rank among all chains")
-            for line in ax.lines if kind == "trace" else ():
-                line.set_linewidth(0.8)
-        pictures.append(picture(axes[0], f"{kind.capitalize()} plots of {entry.name}"))
-    return [Table(columns, rows), Gallery(pictures, columns=1)]
-
-
-def _name(quantity: str) -> str:
-    return _NAMES.get(quantity, quantity.replace("_", " ").capitalize())
+    shown = list(chains.mixing)[:3]
+    pictures = [
+        picture(
+            draw_chains(panel((WIDTH / len(shown), 1.9)), entry, name, kind, color),
+            f"{kind.capitalize()} plot of {entry.name}: {quantity_name(name).lower()}",
+        )
+        for kind in ("trace", "rank")
+        for name in shown
+    ]
+    return [Table(columns, rows), Gallery(pictures, columns=len(shown))]

@@ -1,17 +1,13 @@
 """For Laplace diffusion: the spectrum that the walks used, and how far they drifted."""
 
-import numpy as np
-from matplotlib.ticker import MaxNLocator
-
-from pyrobnn.diagnostics import style
 from pyrobnn.diagnostics.comparison import Entry
+from pyrobnn.diagnostics.plots import plot_drift, plot_spectrum
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
     Cell,
     Evidence,
     Gallery,
-    Picture,
     Section,
     Table,
     Text,
@@ -20,7 +16,8 @@ from pyrobnn.diagnostics.reporting.parts import (
 
 ORDER = 45
 
-_SIZE, _WALKS_SHOWN = (WIDTH / 2, 2.4), 30
+_SIZE = (WIDTH / 2, 2.4)
+_PLOTS = {"The spectrum of": plot_spectrum, "The drift along the walks of": plot_drift}
 
 
 def build(evidence: Evidence) -> Section | None:
@@ -44,7 +41,15 @@ def build(evidence: Evidence) -> Section | None:
     columns = ["Method", "Walk", "Solver", "Steps", "Rank kept", "Rank found", "Drift"]
     columns += ["Drift if linear", "Kernel share"]
     table = Table(columns, [_row(evidence, entry) for entry in entries])
-    pictures = [draw(evidence, entry) for entry in entries for draw in (_spectrum, _drift)]
+    pictures = [
+        picture(
+            plot(entry.post, ax=panel(_SIZE), color=evidence.colors[entry.name]),
+            f"{subject} {entry.name}",
+            evidence.method(entry),
+        )
+        for entry in entries
+        for subject, plot in _PLOTS.items()
+    ]
     return Section("Laplace diffusion", [text, table, note, Gallery(pictures, columns=2)])
 
 
@@ -62,30 +67,3 @@ def _row(evidence: Evidence, entry: Entry) -> list[object]:
         number(learned["linear_drift"]),
         f"{learned['kernel_share']:.2%}",
     ]
-
-
-def _spectrum(evidence: Evidence, entry: Entry) -> Picture:
-    record, color, ax = entry.post.record, evidence.colors[entry.name], panel(_SIZE)
-    values, rank = np.array(record.learned["spectrum"]), record.settings["rank"]
-    order, marker = np.arange(1, len(values) + 1), "." if len(values) < 60 else ""
-    ax.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="Prior precision")
-    ax.plot(order[:rank], values[:rank], color=color, marker=marker, label="Kept")
-    if rank < len(values):
-        ax.plot(order[rank:], values[rank:], color="#b9c0cc", marker=marker, label="Left out")
-    ax.set(xlabel="Eigenvector", ylabel="Eigenvalue at the mode", yscale="log")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False)
-    return picture(ax, f"The spectrum of {entry.name}", evidence.method(entry))
-
-
-def _drift(evidence: Evidence, entry: Entry) -> Picture:
-    color, ax = evidence.colors[entry.name], panel(_SIZE)
-    drifts = np.pad(entry.post.sample_stats["drift_by_step"][0].cpu().numpy(), ((0, 0), (1, 0)))
-    end = drifts.shape[1] - 1, entry.post.record.learned["linear_drift"]
-    ax.plot(drifts[:_WALKS_SHOWN].T, color=color, alpha=0.25, linewidth=0.7)
-    ax.plot(drifts.mean(0), color=color, label="Mean of the walks")
-    ax.plot(*zip((0, 0), end, strict=True), "--", color=style.INK, linewidth=1, label="If linear")
-    ax.set(xlabel="Step", ylabel="Drift, nats per row")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False, loc="upper left")
-    return picture(ax, f"The drift along the walks of {entry.name}", evidence.method(entry))

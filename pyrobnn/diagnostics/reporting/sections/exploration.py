@@ -1,14 +1,13 @@
 """How hot a sampler ran, how far its draws lie apart, and whether more of them would help."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-from matplotlib.ticker import NullFormatter
-
-from pyrobnn.diagnostics import style
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.exploration import running_nll, weight_stats
+from pyrobnn.diagnostics.exploration import weight_stats
 from pyrobnn.diagnostics.metrics import Array
+from pyrobnn.diagnostics.plots import fits
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
@@ -25,8 +24,6 @@ from pyrobnn.diagnostics.reporting.parts import (
 ORDER = 45
 
 _SIZE = (WIDTH / 3, 2.7)
-_LARGEST, _SMALLEST = "largest_singular_value.", "smallest_singular_value."
-_NAMED_LAYERS = 6
 
 
 def build(evidence: Evidence) -> Section | None:
@@ -38,7 +35,6 @@ def build(evidence: Evidence) -> Section | None:
     columns = ["Method", "Temperature", "Kinetic", "Of the factors", "Ambiguity"]
     columns += ["Distance", "Relative distance"]
     rows = [[evidence.method(e), *map(number, _figures(e, stats[e.name]))] for e in entries]
-    pictures = [_scores(evidence, entries), _heat(evidence, entries), _spectra(evidence, stats)]
     reading = Text(
         "The kinetic temperature, the mean squared momentum, should match the temperature asked "
         "for; a hotter chain spreads its draws too far. Ambiguity is how much the draws disagree "
@@ -52,7 +48,7 @@ def build(evidence: Evidence) -> Section | None:
         note=True,
     )
     key = Key([evidence.method(entry) for entry in entries])
-    gallery = Gallery([each for each in pictures if each is not None])
+    gallery = Gallery(_pictures(evidence, entries, stats))
     return Section("Exploration", [reading, Table(columns, rows), key, gallery, note])
 
 
@@ -68,43 +64,25 @@ def _figures(entry: Entry, stats: dict[str, Array]) -> list[float]:
     ]
 
 
-def _scores(evidence: Evidence, entries: list[Entry]) -> Picture:
-    ax = panel(_SIZE)
-    for entry in entries:
-        by_draw = entry.draws.log_likelihood.swapaxes(0, 1)
-        curve = running_nll(by_draw.reshape(-1, by_draw.shape[-1]))
-        ax.plot(np.arange(1, len(curve) + 1), curve, color=evidence.colors[entry.name])
-    ax.set(xscale="log", xlabel="Draws averaged", ylabel="NLL")
-    ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
-    return picture(ax, "NLL against the number of draws")
-
-
-def _heat(evidence: Evidence, entries: list[Entry]) -> Picture | None:
-    ax = panel(_SIZE)
-    for entry in entries:
-        for chain in entry.post.sample_stats.get("kinetic_temperature", ()):
-            ax.plot(chain.cpu().numpy(), color=evidence.colors[entry.name], linewidth=0.7)
-    ax.set(xlabel="Draw", ylabel="Kinetic temperature")
-    return picture(ax, "Kinetic temperature of each chain") if ax.lines else None
-
-
-def _spectra(evidence: Evidence, stats: dict[str, dict[str, Array]]) -> Picture | None:
-    found = {
-        name: [key.removeprefix(_LARGEST) for key in own if key.startswith(_LARGEST)]
-        for name, own in stats.items()
-        if own
-    }
-    layers = list(dict.fromkeys(layer for own in found.values() for layer in own))
-    if not layers:
-        return None
-    ax = panel(_SIZE)
-    for index, (name, own) in enumerate(found.items()):
-        offset = 0.6 * ((index + 0.5) / len(found) - 0.5)
-        places = [layers.index(layer) + 1 + offset for layer in own]
-        ends = [[stats[name][end + layer].mean() for layer in own] for end in (_SMALLEST, _LARGEST)]
-        ax.plot([places, places], ends, "_-", color=evidence.colors[name], markersize=5)
-    ax.set(yscale="log", xlabel="Layer", ylabel="Singular values", xlim=(0.5, len(layers) + 0.5))
-    ax.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
-    if len(layers) <= _NAMED_LAYERS:
-        ax.set_xticks(range(1, len(layers) + 1), [style.literal(layer, 10) for layer in layers])
-    return picture(ax, "Extreme singular values of each layer")
+def _pictures(
+    evidence: Evidence, entries: list[Entry], stats: dict[str, dict[str, Array]]
+) -> list[Picture]:
+    plots: list[tuple[Callable[..., Any], Any, str]] = [
+        (
+            fits.draw_running_nll,
+            {e.name: e.draws for e in entries},
+            "NLL against the number of draws",
+        ),
+        (
+            fits.draw_temperature,
+            {e.name: e.post for e in entries},
+            "Kinetic temperature of each chain",
+        ),
+    ]
+    if any(map(fits.layers_of, stats.values())):
+        plots.append((fits.draw_singular_values, stats, "Extreme singular values of each layer"))
+    pictures = []
+    for draw, values, description in plots:
+        if draw(ax := panel(_SIZE), values, evidence.colors):
+            pictures.append(picture(ax, description))
+    return pictures

@@ -1,8 +1,8 @@
 """PSIS-LOO with its Pareto k, or without training rows, the influence of the held-out ones."""
 
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.loo import MIN_DRAWS, ParetoK
-from pyrobnn.diagnostics.plots import draw_pareto_k
+from pyrobnn.diagnostics.loo import MIN_DRAWS
+from pyrobnn.diagnostics.plots.draws import draw_pareto_k, pareto_k
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     Cell,
@@ -25,7 +25,7 @@ def build(evidence: Evidence) -> Section | None:
     parts = _loo(evidence) if "loo_elpd" in evidence.table else _held_out(evidence)
     pictures = []
     for entry in evidence.entries:
-        if (k := _pareto_k(entry)) is not None:
+        if (k := pareto_k(entry)) is not None:
             ax = panel(evidence.size(2.0))
             draw_pareto_k(ax, k, evidence.colors[entry.name])
             pictures.append(picture(ax, f"Pareto k of {entry.name}", evidence.method(entry)))
@@ -96,10 +96,6 @@ def _held_out(evidence: Evidence) -> list[Part]:
     ]
 
 
-def _pareto_k(entry: Entry) -> ParetoK | None:
-    return entry.loo.pareto_k if entry.loo else entry.influence
-
-
 def _k_cells(entry: Entry) -> list[str]:
-    k = _pareto_k(entry)
+    k = pareto_k(entry)
     return [number(k.largest, 2), f"{k.num_bad:,} of {len(k.values):,}"] if k else ["–", "–"]

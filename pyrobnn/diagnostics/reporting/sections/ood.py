@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pyrobnn.diagnostics.plots import draw_doubt
+from pyrobnn.diagnostics.plots.scores import DOUBTS, draw_doubt
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     Evidence,
@@ -20,11 +20,6 @@ from pyrobnn.errors import DataError
 
 ORDER = 70
 
-_MEASURES = {
-    "entropy": "entropy",
-    "mutual_information": "mutual information",
-    "epistemic_std": "epistemic s.d.",
-}
 _METRICS = {"auroc": max, "aupr": max, "fpr95": min}
 
 
@@ -64,14 +59,13 @@ def _detect(evidence: Evidence, name: str, x: Any) -> tuple[list[Part], str]:
         inside, outside = entry.scores.doubt, doubt(entry.post.predict(x, seed=evidence.seed))
         scores.append(detection(inside, outside))
         ax = panel(evidence.size(2.0))
-        draw_doubt(ax, inside[measures[0]], outside[measures[0]], evidence.colors[entry.name])
-        ax.set_xlabel(_MEASURES[measures[0]].capitalize())
+        draw_doubt(ax, inside, outside, evidence.colors[entry.name])
         pictures.append(picture(ax, f"Doubt of {entry.name} on {name}", evidence.method(entry)))
     columns: dict[str, Any] = {"Method": [evidence.method(entry) for entry in entries]}
     for measure in measures:
         for metric, best in _METRICS.items():
             values = [own[f"{metric}_{measure}"] for own in scores]
-            columns[f"{metric.upper()}, {_MEASURES[measure]}"] = column(values, best)
+            columns[f"{metric.upper()}, {DOUBTS[measure]}"] = column(values, best)
     auroc, winner, measure = max(
         (
             (own[f"auroc_{measure}"], entry.name, measure)
@@ -82,7 +76,7 @@ def _detect(evidence: Evidence, name: str, x: Any) -> tuple[list[Part], str]:
     )
     sentence = (
         f"The highest AUROC for spotting {name} as unfamiliar is {auroc:.3f}, from the "
-        f"{_MEASURES[measure]} of {winner}{'; that is little use' if auroc < 0.6 else ''}."
+        f"{DOUBTS[measure]} of {winner}{'; that is little use' if auroc < 0.6 else ''}."
     )
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
     return [Heading(Name(name)), table, Gallery(pictures, evidence.columns)], sentence

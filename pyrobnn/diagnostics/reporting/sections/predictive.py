@@ -1,16 +1,11 @@
 """ArviZ's posterior-predictive check: targets that a posterior makes up, beside the real ones."""
 
-import numpy as np
-
-from pyrobnn.diagnostics import adapter, style
-from pyrobnn.diagnostics.comparison import NUM_REPLICATES, Entry
-from pyrobnn.diagnostics.draws import thin
-from pyrobnn.diagnostics.reporting.figures import picture
+from pyrobnn.diagnostics.comparison import Entry
+from pyrobnn.diagnostics.plots.draws import draw_predictive
+from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import Evidence, Gallery, Part, Picture, Section, Text
 
 ORDER = 30
-
-_MAX_VALUES = 5000
 
 
 def build(evidence: Evidence) -> Section | None:
@@ -39,28 +34,6 @@ def build(evidence: Evidence) -> Section | None:
 
 
 def _check(entry: Entry, evidence: Evidence) -> Picture:
-    draws, preprocessing = entry.draws, entry.post.preprocessing
-    counted = np.flatnonzero(draws.observed != entry.post.model.likelihood.ignore_index)
-    values = counted[thin(len(counted), _MAX_VALUES)]
-    observed = draws.observed.reshape(-1)[values]
-    replicated = draws.replicated.reshape(draws.count, -1)[thin(draws.count, NUM_REPLICATES)][
-        :, values
-    ]
-    replicated = replicated[np.isfinite(replicated).all(axis=1)]
-    ax = adapter.plot_predictive(
-        observed, replicated, evidence.colors[entry.name], evidence.size(2.3)
-    )
-    label = "Target"
-    if entry.post.task == "classification":
-        label, count = "Class", int(max(observed.max(), replicated.max())) + 1
-        classes = preprocessing.classes if preprocessing and preprocessing.classes else range(count)
-        if len(classes) <= 12:
-            names = [style.literal(name, 14) for name in classes]
-            ax.set_xticks(np.arange(len(names)) + 0.5, names)
-            ax.tick_params(axis="x", labelrotation=40 if len("".join(names)) > 36 else 0)
-        ax.set_ylim(bottom=0)
-    ax.set(
-        title="", yticks=[], xlabel=style.literal(preprocessing.target if preprocessing else label)
-    )
-    ax.spines["left"].set_visible(False)
+    ax = panel(evidence.size(2.3))
+    draw_predictive(ax, entry.post, entry.draws, evidence.colors[entry.name])
     return picture(ax, f"Posterior-predictive check of {entry.name}", evidence.method(entry))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from pyrobnn.diagnostics import adapter, style
-from pyrobnn.diagnostics.plots import LABELS
+from pyrobnn.diagnostics.plots import LABELS, plot_ranking, plot_stacking
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
@@ -21,6 +19,7 @@ from pyrobnn.diagnostics.reporting.parts import (
     Text,
     column,
     number,
+    three_figures,
 )
 
 ORDER = 10
@@ -72,19 +71,11 @@ def build(evidence: Evidence) -> Section | None:
 
 
 def _comparison(evidence: Evidence) -> list[Part]:
-    table = evidence.table.dropna(subset="elpd")
-    colors = [evidence.colors[name] for name in table.index]
-    ax, heights = adapter.plot_compare(table, (WIDTH / 2, 0.75 + 0.37 * len(table)))
-    ax.scatter(-table["elpd_diff"], heights, 60, colors, zorder=5)
-    ax.set_yticks(heights, [style.literal(name, 28) for name in table.index])
-    ax.set(title="", ylabel="", xlabel="Total log score, less the best's")
-    ax.set_ylim(heights[-1] - (heights[0] - heights[1]) / 2, heights[0] * 1.5 - heights[1] / 2)
-    weights = panel((WIDTH / 2, 0.75 + 0.37 * len(table)))
-    bars = weights.barh(range(len(table)), table["weight"], 0.55, color=colors)
-    weights.bar_label(bars, [f"{abs(weight):.0%}" for weight in table["weight"]], padding=4)
-    weights.set_yticks(range(len(table)), [style.literal(name, 28) for name in table.index])
-    weights.set(xlim=(0, 1.1), ylim=(len(table) - 0.5, -0.5), xlabel="Stacking weight")
-    weights.xaxis.set_major_formatter("{x:.0%}")
+    size = WIDTH / 2, 0.75 + 0.37 * evidence.table["elpd"].notna().sum()
+    ax, weights = (
+        plot(evidence.table, ax=panel(size), colors=evidence.colors)
+        for plot in (plot_ranking, plot_stacking)
+    )
     return [
         Heading(Name("ArviZ's comparison")),
         Text(
@@ -105,7 +96,4 @@ def _comparison(evidence: Evidence) -> list[Part]:
 def _form(key: str, values: Any) -> Callable[[float], str]:
     if key in ("accuracy", "coverage"):
         return lambda value: f"{value:.1%}"
-    if key in ("brier", "ece") or not 0 < values.min() < math.inf:
-        return number
-    decimals = max(0, 2 - math.floor(math.log10(values.min())))  # three figures, in any units
-    return lambda value: number(value, decimals)
+    return number if key in ("brier", "ece") else three_figures(values)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pyrobnn.diagnostics.plots import LABELS, draw_curves
+from pyrobnn.diagnostics.plots.scores import LABELS, draw_curves
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     Evidence,

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib import colormaps
-from matplotlib.colors import to_hex
 
-from pyrobnn.diagnostics import style
-from pyrobnn.diagnostics.plots import LABELS, draw_curves
+from pyrobnn.diagnostics.plots import LABELS
+from pyrobnn.diagnostics.plots.sweeps import draw_sweep, draw_tradeoff, spell
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
@@ -44,7 +41,7 @@ def build(evidence: Evidence) -> Section | None:
     parts: list[Part] = [
         Text(
             f"Settings: {len(settings) // nll.sizes['model']:,}. Test sets: {len(shifts)}. Seeds, "
-            f"which are averaged: {nll.sizes['seed']}. The first test set ({_value(shifts[0])}) "
+            f"which are averaged: {nll.sizes['seed']}. The first test set ({spell(shifts[0])}) "
             f"measures fit, and any others robustness. These are test scores: choose a setting "
             f"on other rows before you quote its score."
         )
@@ -97,15 +94,8 @@ def _effects(effects: dict[str, pd.DataFrame], model: Any) -> list[Part]:
 
 
 def _curves(values: xr.DataArray, key: str | None, columns: int) -> Picture:
-    means = values.mean([dim for dim in values.dims if dim not in ("shift", key)])
-    curves = {"all": means} if key is None else {v: means.sel({key: v}) for v in means[key].values}
-    ax, colors, label = (
-        panel((WIDTH / columns, 2.3)),
-        _colors(list(curves)),
-        LABELS[str(values.name)],
-    )
-    draw_curves(ax, means["shift"].values.tolist(), curves, colors)
-    ax.set_ylabel(label)
+    ax, label = panel((WIDTH / columns, 2.3)), LABELS[str(values.name)]
+    colors = draw_sweep(ax, values, key)
     if key is None:
         return picture(ax, f"{label} against the shift")
     return picture(ax, f"{label} against the shift, by {key}", Name(f"By {key}"), _key(colors))
@@ -119,7 +109,7 @@ def _tradeoff(settings: pd.DataFrame, keys: list[str], shifted: bool) -> list[Pa
         {"shifted": "NLL, the others"} if shifted else {}
     )
     rows = [
-        [*(Cell(_value(row[key]), "words") for key in keys), *(number(row[c]) for c in columns)]
+        [*(Cell(spell(row[key]), "words") for key in keys), *(number(row[c]) for c in columns)]
         for _, row in shown.iterrows()
     ]
     table = Table([*keys, *columns.values()], rows)
@@ -128,19 +118,7 @@ def _tradeoff(settings: pd.DataFrame, keys: list[str], shifted: bool) -> list[Pa
     pictures = []
     for key in keys[:2]:
         ax = panel((WIDTH / 2, 3.0))
-        groups = dict(list(settings.groupby(key)))
-        colors = _colors(list(groups))
-        ax.plot(
-            frontier["reference"], frontier["shifted"], color=style.INK, linewidth=0.8, zorder=0
-        )
-        for value, group in groups.items():
-            ax.scatter(group["reference"], group["shifted"], 22, colors[value], alpha=0.8)
-        low, high = settings["reference"].min(), settings["reference"].max()
-        if low > 0 and high > 10 * low:
-            ax.set_xscale("log", subs=[2, 5])
-            for set_formatter in (ax.xaxis.set_major_formatter, ax.xaxis.set_minor_formatter):
-                set_formatter("{x:g}")
-        ax.set(xlabel="NLL on the first test set", ylabel="Mean NLL on the others")
+        colors = draw_tradeoff(ax, settings, key)
         pictures.append(
             picture(ax, f"Fit against robustness, by {key}", Name(f"By {key}"), _key(colors))
         )
@@ -159,7 +137,7 @@ def _sentences(
         return [f"The one setting of {model} has an NLL of {best['reference']:.3f}."]
 
     def described(row: pd.Series) -> str:
-        return ", ".join(f"{key}={_value(row[key])}" for key in keys)
+        return ", ".join(f"{key}={spell(row[key])}" for key in keys)
 
     moves = effects["overall"]
     first = f"For {model}, {moves.index[0]} moves the NLL by {moves.iloc[0]:.2g} on average"
@@ -180,16 +158,5 @@ def _sentences(
     return sentences
 
 
-def _colors(values: list[Any]) -> dict[Any, str]:
-    if any(isinstance(value, str) for value in values):
-        return style.colors(sorted(values))
-    ramp = colormaps["viridis"](np.linspace(0.88, 0.05, len(values)))
-    return dict(zip(sorted(values), map(to_hex, ramp), strict=True))
-
-
 def _key(colors: dict[Any, str]) -> list[Name]:
-    return [Name(_value(value), color) for value, color in colors.items()]
-
-
-def _value(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return [Name(spell(value), color) for value, color in colors.items()]

@@ -1,4 +1,4 @@
-"""Plots of predictions. Each draws on `ax`, or on a new figure, and returns the axes."""
+"""Plots of scored predictions: calibration, risk, shift and unfamiliar inputs."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 from pyrobnn.diagnostics import style
 from pyrobnn.diagnostics.calibration import coverage_range
 from pyrobnn.diagnostics.comparison import check_posts
-from pyrobnn.diagnostics.loo import ParetoK
 from pyrobnn.diagnostics.metrics import Array
-from pyrobnn.diagnostics.scores import Scores, evaluate, score
+from pyrobnn.diagnostics.scores import Scores, check_posterior, doubt, evaluate, score
+from pyrobnn.diagnostics.selective import Errors
 from pyrobnn.errors import SettingError
 from pyrobnn.posterior import Posterior
 from pyrobnn.settings import check_choice
@@ -30,20 +30,48 @@ LABELS = {
     "coverage": "90% coverage",
     "width": "90% width",
 }
+DOUBTS = {
+    "entropy": "entropy",
+    "mutual_information": "mutual information",
+    "epistemic_std": "epistemic s.d.",
+}
+_CURVE_POINTS = 200
 
 
 def plot_calibration(
     posts: Mapping[str, Posterior], data: Any, *, ax: Axes | None = None, seed: int = 0
 ) -> Axes:
     """Plot accuracy against confidence, or the coverage of intervals against their level."""
-    _check(posts)
-    scores = {}
-    for name, post in posts.items():
-        x, y = post.observed(data)
-        scores[name] = score(post.predict(x, seed=seed), y)
-    colors, ax = style.colors(posts), style.axes(ax)
-    handles = [draw_calibration(ax, scores[name], colors[name], band=False) for name in posts]
+    scores, colors, ax = _score(posts, data, seed), style.colors(posts), style.axes(ax)
+    handles = [draw_calibration(ax, scores[n], colors[n], band=len(posts) == 1) for n in posts]
     style.legend(ax, handles, list(posts))
+    return ax
+
+
+def plot_risk_coverage(
+    posts: Mapping[str, Posterior], data: Any, *, ax: Axes | None = None, seed: int = 0
+) -> Axes:
+    """Plot the RMSE or the error rate on the surest rows, against the share of rows kept.
+
+    Rows are ordered by predictive variance, or by the probability of the top class. A dashed
+    line is the risk that the posterior expects itself.
+    """
+    scores, colors, ax = _score(posts, data, seed), style.colors(posts), style.axes(ax)
+    errors = {name: own.errors for name, own in scores.items() if own.errors is not None}
+    handles = [draw_risk_coverage(ax, errors[name], colors[name]) for name in posts]
+    ax.set_ylim(bottom=0)
+    style.legend(ax, handles, list(posts))
+    return ax
+
+
+def plot_ood(
+    post: Posterior, data: Any, x_out: Any, *, ax: Axes | None = None, seed: int = 0
+) -> Axes:
+    """Plot histograms of entropy or epistemic s.d. on held-out rows and on unfamiliar inputs."""
+    check_posterior(post)
+    inside, outside = (doubt(post.predict(x, seed=seed)) for x in (post.observed(data)[0], x_out))
+    ax = style.axes(ax)
+    style.legend(ax, draw_doubt(ax, inside, outside, style.ACCENT), ["Held out", "Unfamiliar"])
     return ax
 
 
@@ -56,7 +84,7 @@ def plot_shift(
     seed: int = 0,
 ) -> Axes:
     """Plot one of `evaluate`'s scores against the shift, given as {angle or name: (x, y)}."""
-    _check(posts)
+    check_some(posts)
     curves: dict[str, list[float]] = {name: [] for name in posts}
     for name, post in posts.items():
         for data in shifts.values():
@@ -65,7 +93,7 @@ def plot_shift(
             curves[name].append(scores[score])
     ax = style.axes(ax)
     handles = draw_curves(ax, list(shifts), curves, style.colors(posts))
-    ax.set_ylabel(LABELS[score])
+    ax.set_ylabel(LABELS.get(score, score.capitalize()))
     style.legend(ax, handles, list(posts))
     return ax
 
@@ -73,7 +101,7 @@ def plot_shift(
 def draw_calibration(ax: Axes, scores: Scores, color: str, *, band: bool = True) -> Any:
     """Draw one calibration curve, with the 99% range of a calibrated model if `band`."""
     rows = len(scores.log_score)
-    ax.plot([0, 1], [0, 1], color=style.MUTED, linewidth=0.8, linestyle=(0, (4, 3)), zorder=1)
+    ax.plot([0, 1], [0, 1], color=style.MUTED, linewidth=0.8, linestyle=style.DASHED, zorder=1)
     if (bins := scores.reliability) is not None:
         stated, found = bins.confidence, bins.accuracy
         share = bins.count / bins.count.sum()
@@ -115,25 +143,39 @@ def draw_curves(
     ]
 
 
-def draw_pareto_k(ax: Axes, k: ParetoK, color: str) -> None:
-    """Draw each row's Pareto k and the limit; a k above 2, or infinite, is a triangle at 2."""
-    rows, beyond = np.arange(len(k.values)), k.values > 2
-    ax.scatter(rows[~beyond], k.values[~beyond], 6, color, linewidths=0, rasterized=True)
-    ax.scatter(rows[beyond], np.full(beyond.sum(), 2), 12, color, marker="^", rasterized=True)
-    ax.axhline(k.limit, color=style.INK, linewidth=0.8, linestyle=(0, (4, 3)))
-    ax.set(xlabel="Rows checked", ylabel="Pareto k", ylim=(-0.6, 2.1))
+def draw_risk_coverage(ax: Axes, errors: Errors, color: str) -> Any:
+    """Draw the actual and the expected risk, from the surest twentieth of the rows to all."""
+    actual, expected = errors.risks()
+    rows = len(actual)
+    kept = np.unique(np.linspace(max(1, rows // 20), rows, _CURVE_POINTS).round().astype(int))
+    ax.plot(kept / rows, expected[kept - 1], color=color, linewidth=0.9, linestyle=style.DASHED)
+    (line,) = ax.plot(kept / rows, actual[kept - 1], color=color, linewidth=2)
+    ax.set(xlabel="Share of rows kept", ylabel="RMSE" if errors.squared else "Error rate")
+    ax.set_xlim(0, 1.02)
+    return line
 
 
-def draw_doubt(ax: Axes, inside: Array, outside: Array, color: str) -> None:
-    """Draw histograms of doubt on familiar rows, in grey, and on unfamiliar ones."""
-    top = max(np.quantile(inside, 0.99), np.quantile(outside, 0.99)) or 1.0
-    for values, fill in ((inside, style.MUTED), (outside, color)):
+def draw_doubt(
+    ax: Axes, inside: Mapping[str, Array], outside: Mapping[str, Array], color: str
+) -> list[Any]:
+    """Draw the first measure of doubt on familiar rows, in grey, and on unfamiliar ones."""
+    measure, shapes = next(iter(inside)), []
+    top = max(np.quantile(side[measure], 0.99) for side in (inside, outside)) or 1.0
+    for values, fill in ((inside[measure], style.MUTED), (outside[measure], color)):
         counts, edges = np.histogram(values.clip(0, top), bins=30, range=(0, top))
-        ax.stairs(counts / len(values), edges, fill=True, color=fill, alpha=0.55)
-    ax.set_ylabel("Share of rows")
+        shapes.append(ax.stairs(counts / len(values), edges, fill=True, color=fill, alpha=0.55))
+    ax.set(xlabel=DOUBTS[measure].capitalize(), ylabel="Share of rows")
+    return shapes
 
 
-def _check(posts: Mapping[str, Posterior]) -> None:
+def check_some(posts: Mapping[str, Posterior]) -> None:
+    """Raise unless `posts` names at least one posterior."""
     check_posts(posts)
     if not posts:
         raise SettingError("There is nothing to plot; give posteriors as {'name': post}.")
+
+
+def _score(posts: Mapping[str, Posterior], data: Any, seed: int) -> dict[str, Scores]:
+    check_some(posts)
+    rows = {name: post.observed(data) for name, post in posts.items()}
+    return {name: score(posts[name].predict(x, seed=seed), y) for name, (x, y) in rows.items()}
