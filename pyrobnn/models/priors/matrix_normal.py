@@ -1,6 +1,6 @@
 """A Gaussian over one layer, with correlated rows and correlated columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn.curvature import kronecker_sums
 from pyrobnn.curvature.whitening import KroneckerRoot
 from pyrobnn.errors import SettingError
 from pyrobnn.models.priors.base import Prior
@@ -72,6 +73,20 @@ class MatrixNormal(Prior):
         plain = self.left is None and self.right is None
         form = "correlated" if not plain else "diagonal" if self.scale.numel() > 1 else "isotropic"
         return f"MatrixNormal({m}×{n}, {form}, scale {self._spread:.3g})"
+
+    @classmethod
+    def from_precision(cls, mean: Any, terms: Sequence[tuple[Tensor, Tensor]]) -> "MatrixNormal":
+        """Return the Gaussian whose precision is the sum of one or two (rows, columns) products."""
+        root = kronecker_sums.root_of_sum(terms)
+        return cls(mean, root.scale, root.left, root.right)
+
+    def kl_divergence(self, other: "MatrixNormal") -> float:
+        """Return KL(self ‖ other) in nats, without forming a Kronecker product."""
+        if not isinstance(other, MatrixNormal) or other.mean.shape != self.mean.shape:
+            raise SettingError(f"The KL needs a MatrixNormal shaped like {self}, not {other!r}.")
+        roots = (KroneckerRoot(p.left, p.right, torch.atleast_2d(p.scale)) for p in (self, other))
+        shift = self.mean.double() - other.mean.double()
+        return kronecker_sums.kl_divergence(next(roots), next(roots), shift)
 
     def resolve(self, block: Block, weights: Mapping[str, Tensor], named: bool) -> Prior:
         return self if self.mean.shape == block.matrix_shape else fallback(block, self.mean)
