@@ -1,7 +1,7 @@
 """A network in a saved posterior: its tensors, and enough about it to refuse another one."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pyrobnn.errors import FormatError
 from pyrobnn.models.nets import NETS
 from pyrobnn.network import Network
+from pyrobnn.network.columns import Column
 from pyrobnn.seeds import seeded
 from pyrobnn.settings import build
 
@@ -20,6 +21,8 @@ _OPTIONS = (
     *("batch_first", "norm_first", "padding_idx", "dim", "output_size"),
     *("beta", "alpha", "threshold", "min_val", "max_val", "activation", "mode", "scale_factor"),
 )
+
+_ADVICE = "Pass the architecture that it was fitted with: load(path, net)."
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -39,6 +42,8 @@ def attributes_of(module: nn.Module) -> dict[str, Tensor]:
 
 def describe(module: nn.Module) -> dict[str, Any]:
     """Return the network's class, its declaration if it is built in, and its torch layers."""
+    if isinstance(module, Column):
+        return describe(module.net) | {"layers": _layers(module), "laterals": module.layers}
     built_in = NETS.get(type(module).__name__) is type(module)
     return {
         "class": type(module).__name__,
@@ -54,13 +59,7 @@ def restore(
     net: nn.Module | None,
 ) -> Network:
     """Return a copy of `net`, or of the built-in network described, that holds `tensors`."""
-    advice = "Pass the architecture that it was fitted with: load(path, net)."
-    if net is None:
-        if description["declaration"] is None:
-            raise FormatError(f"The file holds the weights of a {description['class']}. {advice}")
-        with seeded(0):
-            net = build(description["declaration"], NETS, "the saved network")
-    network = Network(net)
+    network = Network(_built_in(description) if net is None else net)
     own = tensors_of(network.module)
     layers = _layers(network.module)
     comparisons: list[tuple[Mapping[str, Any], Mapping[str, Any]]] = [
@@ -75,7 +74,7 @@ def restore(
             if _differs(saved.get(name), given.get(name)):
                 raise FormatError(
                     f"The file is for another network: {name!r} is {saved.get(name, 'absent')} "
-                    f"there and {given.get(name, 'absent')} here. {advice}"
+                    f"there and {given.get(name, 'absent')} here. {_ADVICE}"
                 )
     for name, tensor in own.items():
         tensor.data = tensors[name].clone()
@@ -83,6 +82,29 @@ def restore(
         owner, _, key = name.rpartition(".")
         setattr(network.module.get_submodule(owner), key, attributes[name])
     return Network(network.module)
+
+
+def columns(descriptions: Sequence[Mapping[str, Any]], net: nn.Module | None) -> list[Column]:
+    """Return a progressive network's columns. A `ModuleList` gives each task its own network."""
+    given = list(net) if type(net) is nn.ModuleList else [net] * len(descriptions)
+    if len(given) != len(descriptions):
+        raise FormatError(
+            f"The file has {len(descriptions)} tasks, but the ModuleList has {len(given)} networks."
+        )
+    nets = [_built_in(d) if n is None else n for d, n in zip(descriptions, given, strict=True)]
+    layers = descriptions[0]["laterals"]
+    for own, name in itertools.product(nets, layers):
+        if name not in dict(own.named_modules()):
+            raise FormatError(f"The file is for a network with a layer {name!r}. {_ADVICE}")
+    nets = [Network(own).module for own in nets]
+    return [Column(own, layers, nets[:index]) for index, own in enumerate(nets)]
+
+
+def _built_in(description: Mapping[str, Any]) -> nn.Module:
+    if description["declaration"] is None:
+        raise FormatError(f"The file holds the weights of a {description['class']}. {_ADVICE}")
+    with seeded(0):
+        return build(description["declaration"], NETS, "the saved network")
 
 
 def _layers(module: nn.Module) -> dict[str, dict[str, str]]:

@@ -25,6 +25,7 @@ from pyrobnn.posterior.draws import DrawsPosterior
 from pyrobnn.posterior.gaussian import GaussianPosterior, Predictive
 from pyrobnn.posterior.mean_field import MeanFieldPosterior
 from pyrobnn.posterior.mixture import MixturePosterior
+from pyrobnn.posterior.progressive import ProgressivePosterior
 from pyrobnn.posterior.record import Record
 from pyrobnn.posterior.stowing import stow, unstow
 from pyrobnn.settings import build, declare
@@ -53,7 +54,8 @@ def load(
 
     Args:
         path: A file that `Posterior.save` wrote.
-        net: The architecture, unless it is a built-in one. Its weights play no part.
+        net: The architecture, unless it is a built-in one. Its weights play no part. For a
+            progressive network whose tasks differ in it, a `ModuleList` with each task's.
         prior: Supplies the classes of any priors of your own. Their settings come from the file.
         likelihood: Likewise, for a likelihood of your own.
         device: Where to predict. Left out, it is the device of `net`, or the CPU.
@@ -92,8 +94,9 @@ def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
         "record": asdict(posterior.record),
         "preprocessing": declare(posterior.preprocessing),
     }
-    if isinstance(posterior, MixturePosterior):
-        members = [_pack(member) for member in posterior.members]
+    if isinstance(posterior, MixturePosterior | ProgressivePosterior):
+        parts = posterior.members if isinstance(posterior, MixturePosterior) else posterior.columns
+        members = [_pack(member) for member in parts]
         tensors: Values = {}
         for index, (_, part) in enumerate(members):
             tensors |= _nest(f"members/{index}", part)
@@ -126,6 +129,15 @@ def _unpack(
             [
                 _unpack(member, _within(f"members/{index}", tensors), net, classes, device)
                 for index, member in enumerate(header["members"])
+            ]
+        )
+    elif header["form"] == ProgressivePosterior.form:
+        members = header["members"]
+        columns = architecture.columns([member["network"] for member in members], net)
+        posterior = ProgressivePosterior(
+            [
+                _unpack(members[at], _within(f"members/{at}", tensors), column, classes, device)
+                for at, column in enumerate(columns)
             ]
         )
     else:
