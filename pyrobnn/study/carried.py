@@ -1,20 +1,28 @@
 """Priors that a study declares before the posterior that they come from exists."""
 
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from pyrobnn.models import Isotropic, Prior, declared
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.models import BNN, Isotropic, Prior, declared
 from pyrobnn.models.plan import Priors
 from pyrobnn.models.priors import PRIORS
 from pyrobnn.models.sites import Site
 from pyrobnn.network import Block
+from pyrobnn.posterior import Posterior, centered_prior
 from pyrobnn.settings import check_fields, check_positive
 
 
 class Carried(Prior):
     """Stands for a prior from the earlier task. Until then it passes checks as a Gaussian does."""
+
+    @abstractmethod
+    def of(self, earlier: Posterior) -> Mapping[str, Prior]:
+        """Return the prior itself, by parameter."""
 
     def sites(self, block: Block, like: Tensor) -> list[Site]:
         return Isotropic().sites(block, like)
@@ -32,6 +40,9 @@ class Learned(Carried):
     def __post_init__(self) -> None:
         check_fields(self, check_positive, "temperature")
 
+    def of(self, earlier: Posterior) -> Mapping[str, Prior]:
+        return earlier.as_prior(self.temperature)
+
 
 @dataclass(frozen=True)
 class Centered(Carried):
@@ -42,7 +53,56 @@ class Centered(Carried):
     def __post_init__(self) -> None:
         check_fields(self, check_positive, "scale")
 
+    def of(self, earlier: Posterior) -> Mapping[str, Prior]:
+        return centered_prior(earlier, self.scale)
+
+
+_CARRIED = {"Learned": Learned, "Centered": Centered}
+
+
+def is_carried(table: Mapping[str, Any] | None) -> bool:
+    """Tell whether a `prior` table takes any layer's prior from an earlier task."""
+    if table is None:
+        return False
+    parts = (part for part in table.values() if isinstance(part, Mapping))
+    return table.get("type") in tuple(_CARRIED) or any(map(is_carried, parts))
+
+
+def start_from(model: BNN, earlier: Posterior, *, fresh_head: bool) -> BNN:
+    """Move the model to the earlier task's weights and buffers.
+
+    With `fresh_head`, the last layer keeps its own, unless its prior is carried.
+    """
+    state, own = earlier.start(0), model.network.module.state_dict()
+    head = {block.module for block in model.plan if block.last}
+    for block, prior in model.plan.items():
+        if block.module in head and fresh_head and not isinstance(prior, Carried):
+            own = {name: value for name, value in own.items() if name not in block.shapes}
+    for name, value in list(own.items()):
+        if state[name].shape == value.shape:
+            own[name] = state[name]
+        elif name.rpartition(".")[0] not in head:
+            raise IncompatibleError(
+                f"{name!r} is {tuple(state[name].shape)} on the source task but "
+                f"{tuple(value.shape)} here. Give both sets one image_size and number of channels."
+            )
+    return model.with_weights(own)
+
+
+def carry(model: BNN, earlier: Posterior) -> BNN:
+    """Return the model with what each `Carried` prior stands for."""
+    carried = {prior for prior in model.plan.values() if isinstance(prior, Carried)}
+    if not carried:
+        return model
+    made = {prior: prior.of(earlier) for prior in carried}
+    priors = {
+        name: made[prior][name] if isinstance(prior, Carried) else prior
+        for block, prior in model.plan.items()
+        for name in block.shapes
+    }
+    return BNN(model.network.module, priors, likelihood=model.likelihood)
+
 
 def build_priors(table: Any, where: str) -> Priors:
     """Build a study's `prior` table, which may also name `Learned` and `Centered`."""
-    return declared.build_priors(table, where, PRIORS | {"Learned": Learned, "Centered": Centered})
+    return declared.build_priors(table, where, PRIORS | _CARRIED)

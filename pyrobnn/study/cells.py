@@ -1,71 +1,54 @@
 """The units of a study's work. Each keeps its result in the cache, so none is done twice."""
 
 import dataclasses
-import functools
 import math
-import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from pyrobnn import diagnostics
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import Split, load_split
+from pyrobnn.data.splits import Pair, Split
 from pyrobnn.errors import DivergenceError
-from pyrobnn.inference import METHODS, fit
-from pyrobnn.models import BNN
-from pyrobnn.posterior import Posterior, load
+from pyrobnn.inference import METHODS
+from pyrobnn.posterior import GaussianPosterior, Posterior
+from pyrobnn.posterior.progressive import ProgressivePosterior
+from pyrobnn.posterior.tempering import sampled_at
 from pyrobnn.settings import build
 from pyrobnn.study.arms import Arm, Candidate
-from pyrobnn.study.cache import fingerprint, key, remembered, stored
+from pyrobnn.study.cache import key, remembered, stored
+from pyrobnn.study.carried import is_carried
 from pyrobnn.study.declared import Study
+from pyrobnn.study.fits import Fit
 from pyrobnn.study.model import Model
+from pyrobnn.study.sources import Source, permuted
+from pyrobnn.study.stages import Pretrain, Transfer
 
-_AUGMENTED_BATCH = 128  # for methods that set no batch size
+Row = dict[str, Any]
 
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """One split of a data set as a worker can load it, with hashes of what it holds.
-
-    Attributes:
-        fit_key: Covers the training and validation rows, and how they are fed to a network.
-        test_key: Covers the test rows and the OOD sets.
-    """
-
-    data: Data
-    split: int
-    folder: Path | None
-    fit_key: str
-    test_key: str
-
-    @classmethod
-    def of(cls, data: Data, split: int, folder: Path | None, loaded: Split) -> "Source":
-        """Describe `loaded`, which `load_split(data, split, folder)` returned."""
-        fitted = fingerprint((loaded.train, loaded.valid))
-        tested = fingerprint((loaded.test, *loaded.ood.values()))
-        fit_key = key(fitted, loaded.preprocessing, data.augment)
-        return cls(data, split, folder, fit_key, key(tested, list(loaded.ood)))
-
-    @functools.lru_cache(maxsize=1)  # noqa: B019 (one split stays loaded, on purpose)
-    def load(self) -> Split:
-        """Return the rows themselves."""
-        return load_split(self.data, self.split, self.folder)
+# By `choose_by`: the column of a trial, and the sign that makes it a loss.
+_CRITERIA = {"nll": ("valid_nll", 1), "accuracy": ("valid_accuracy", -1), "bound": ("bound", 1)}
 
 
 @dataclass(frozen=True)
 class Run:
-    """One model on one split with one seed: what a study's arms and its sweep have in common."""
+    """One model on one split with one seed: what a study's arms and its sweep have in common.
+
+    Attributes:
+        origin: The rows of the `[transfer]` stage, if there is one.
+    """
 
     study: Study
     source: Source
+    origin: Source | None
     model: Model
     seed: int
     cache: Path
     device: str | None
 
     @property
-    def labels(self) -> dict[str, Any]:
+    def labels(self) -> Row:
         """The columns that identify this run in the results."""
         data = self.source.data.name
         return {
@@ -76,31 +59,47 @@ class Run:
         }
 
     @property
-    def pretraining(self) -> Candidate:
-        """The model and method of the `[pretrain]` stage."""
-        stage = self.study.pretrain
-        assert stage is not None
-        model = dataclasses.replace(self.model, prior=stage.prior or self.model.prior)
-        return Candidate(model, build(stage.method, METHODS, "[pretrain]"), "")
+    def pretraining(self) -> Fit:
+        """The fit of the `[pretrain]` stage, which post-hoc arms and the sweep share."""
+        assert self.study.pretrain is not None
+        return self._fit(self._staged(self.study.pretrain))
 
-    def pretrain(self) -> Path:
-        """Fit the network that post-hoc arms and the sweep share; return its posterior's file."""
-        return self._fit(self.pretraining, pretrained=False, use_valid=True)
+    @property
+    def transfer(self) -> Fit:
+        """The fit of the `[transfer]` stage, which every data set and split shares."""
+        stage = self.study.transfer
+        assert stage is not None
+        options = {"source": self.origin, "as_trained": stage.pretrained}
+        return dataclasses.replace(self._fit(self._staged(stage)), **options)
+
+    def shared_fit(self, arm: Arm) -> Fit | None:
+        """Return the stage that `arm` builds on, if any."""
+        if arm.pretrained:
+            return self.pretraining
+        return self.transfer if self.study.transfer and arm.transfer else None
+
+    def first_tasks(self, arm: Arm) -> list[Fit]:
+        """Return the fit with which each point of the arm's grid begins."""
+        return [self._tasks(candidate, arm)[0] for candidate in arm.candidates(self.model)]
+
+    def rows(self) -> Split:
+        """Return the split as the model takes it."""
+        return self.source.load(self.model, self.cache)
 
     def score(self, arm: Arm) -> dict[str, Any]:
-        """Fit `arm`, choosing from its grid, and return its "tests", "ood" scores and "facts"."""
+        """Fit `arm`, choosing from its grid; return its "facts" and the rows of each table."""
         return remembered(self.score_file(arm), lambda: self._score(arm))
 
     def score_file(self, arm: Arm) -> Path:
         """Return where the result of `score` is kept."""
-        candidates = arm.candidates(self.model)
-        fits = [(self._key(c, arm.pretrained, arm.use_valid), c.choice) for c in candidates]
-        name = key(fits, self.source.test_key, self.study.angles, self._scoring)
-        return self.cache / "cells" / f"{name}.json"
+        study = self.study
+        fits = [(self._tasks(c, arm)[-1].key, c.choice) for c in arm.candidates(self.model)]
+        tests = (self.source.test_key, study.angles, study.temperatures, self._certifying)
+        return self.cache / "cells" / f"{key(fits, tests, study.choose_by, self._scoring)}.json"
 
     def posterior(self, arm: Arm) -> Posterior:
         """Return the posterior that `score` tests."""
-        return self._open(self._choose(arm)[0], arm)
+        return self._tasks(self._choose(arm)[0], arm)[-1].posterior()
 
     def sweep(self) -> Path:
         """Run the study's sweep on the pretrained network; return its NetCDF file."""
@@ -108,110 +107,153 @@ class Run:
         grid, angles = self.study.sweep.grid, self.study.angles
 
         def write(path: Path) -> None:
-            split = self.source.load()
             model = dataclasses.replace(self.model, prior={"type": "LastLayer"})
-            trained = self._build(model, pretrained=True)
+            weights, split = self.pretraining.posterior().weights(1)[0], self.rows()
+            trained = model.build(split, self.seed, weights)
             trained.network.module.to(self.device)
             tests = {angle: split.rotated(angle) for angle in angles}
             models = {model.name: {self.seed: trained}}
             found = diagnostics.sweep(models, split.train, tests, grid)
             found.to_netcdf(path, engine="h5netcdf")
 
-        start = self._key(self.pretraining, pretrained=False, use_valid=True)
-        name = key(start, self.model.name, self.source.test_key, angles, grid)
+        name = key(self.pretraining.key, self.model.name, self.source.test_key, angles, grid)
         return stored(self.cache / "sweeps" / f"{name}.nc", write)
 
     @property
-    def _drawing(self) -> dict[str, Any]:
+    def _drawing(self) -> Row:
         return {"num_samples": self.study.num_samples, "seed": self.seed}
 
     @property
-    def _scoring(self) -> dict[str, Any]:
+    def _scoring(self) -> Row:
         return {"level": self.study.level, **self._drawing}
 
-    def _key(self, candidate: Candidate, pretrained: bool, use_valid: bool) -> str:
-        start = self._key(self.pretraining, False, True) if pretrained else None
-        model = candidate.model
-        parts = (model.net, model.prior, model.likelihood, candidate.method)
-        return key(self.source.fit_key, parts, self.seed, start, use_valid)
+    @property
+    def _certifying(self) -> Row:
+        stage = self.study.certificate
+        return {} if stage is None else vars(stage) | {"tried": self.study.tried, "seed": self.seed}
 
-    def _build(self, model: Model, pretrained: bool) -> BNN:
-        weights = load(self.pretrain()).weights(1)[0] if pretrained else None
-        return model.build(self.source.load(), self.seed, weights)
+    def _staged(self, stage: Pretrain | Transfer) -> Candidate:
+        model = dataclasses.replace(self.model, prior=stage.prior or self.model.prior)
+        return Candidate(model, build(stage.method, METHODS, "a stage"), "")
 
-    def _fit(self, candidate: Candidate, pretrained: bool, use_valid: bool) -> Path:
-        def write(path: Path) -> None:
-            split, method = self.source.load(), candidate.method
-            size = getattr(method, "batch_size", None) or _AUGMENTED_BATCH
-            fit(
-                self._build(candidate.model, pretrained),
-                split.augmented(size) if self.source.data.augment else split.train,
-                method,
-                seed=self.seed,
-                pretrained=pretrained,
-                valid=split.valid if use_valid else None,
-                device=self.device,
-                progress=False,
-                preprocessing=split.preprocessing,
-                checkpoint=progress,
-                on_interrupt="raise",
-            ).save(path)
+    def _fit(self, candidate: Candidate, **options: Any) -> Fit:
+        where: Row = {"seed": self.seed, "cache": self.cache, "device": self.device}
+        return Fit(source=self.source, candidate=candidate, **where, **options)
 
-        name = self._key(candidate, pretrained, use_valid)
-        progress = self.cache / "checkpoints" / key(name, str(self.device))
-        path = stored(self.cache / "fits" / f"{name}.safetensors", write)
-        shutil.rmtree(progress, ignore_errors=True)
-        return path
+    def _tasks(self, candidate: Candidate, arm: Arm) -> list[Fit]:
+        """Return a fit for each task of the sequence, or the only one if there is no sequence."""
+        stage = self.shared_fit(arm)
+        shared = {"pretraining" if arm.pretrained else "transfer": stage}
+        fit = partial(self._fit, use_valid=arm.use_valid, progressive=arm.progressive, **shared)
+        first = candidate
+        if stage is None and is_carried(candidate.model.prior):  # nothing to carry yet
+            first = dataclasses.replace(candidate, model=self.model)
+        fits = [fit(first)]
+        for task in range(1, self.study.permutations or 1):
+            fits.append(fit(candidate, task=task, previous=fits[-1]))
+        return fits
 
-    def _open(self, candidate: Candidate, arm: Arm) -> Posterior:
-        return load(self._fit(candidate, arm.pretrained, arm.use_valid), device=self.device)
-
-    def _choose(self, arm: Arm) -> tuple[Candidate, list[dict[str, Any]]]:
-        """Return the candidate with the lowest validation NLL, and every candidate's trial."""
+    def _choose(self, arm: Arm) -> tuple[Candidate, list[Row]]:
+        """Return the best candidate by the study's criterion, and every candidate's trial."""
         candidates = arm.candidates(self.model)
         if not arm.grid:
             return candidates[0], []
-        trials = [{"choice": c.choice, **self._trial(c, arm)} for c in candidates]
-        losses = [t["valid_nll"] if math.isfinite(t["valid_nll"]) else math.inf for t in trials]
+        trials = [{"choice": c.choice, **self._trial(self._tasks(c, arm))} for c in candidates]
+        column, sign = _CRITERIA[self.study.choose_by]
+        losses = [sign * trial.get(column, math.nan) for trial in trials]
+        losses = [loss if math.isfinite(loss) else math.inf for loss in losses]
         if min(losses) == math.inf:
             raise DivergenceError(f"Every point of the grid diverged. {trials[0].get('error', '')}")
         return candidates[losses.index(min(losses))], trials
 
-    def _trial(self, candidate: Candidate, arm: Arm) -> dict[str, Any]:
-        def compute() -> dict[str, Any]:
+    def _trial(self, fits: list[Fit]) -> Row:
+        def compute() -> Row:
             try:
-                post = self._open(candidate, arm)
+                post, scores = fits[-1].posterior(), {}
+                if (valid := self.rows().valid) is not None:
+                    scores = _mean([self._evaluate(post, valid, fit.task) for fit in fits])
             except DivergenceError as error:
                 return {"valid_nll": math.inf, "error": str(error)}
-            scores = diagnostics.evaluate(post, self.source.load().valid, **self._scoring)
-            return {"valid_nll": scores["nll"], **_cost(post)}
+            kept = {f"valid_{name}": scores[name] for name in ("nll", "accuracy") if name in scores}
+            return kept | _cost(post, fits)
 
-        name = key(self._key(candidate, arm.pretrained, arm.use_valid), self._drawing)
-        return remembered(self.cache / "trials" / f"{name}.json", compute)
+        name = key(fits[-1].key, self._drawing)
+        trial = remembered(self.cache / "trials" / f"{name}.json", compute)
+        certifies = self.study.choose_by == "bound" and "error" not in trial
+        return trial | self._certificate(fits[-1]) if certifies else trial
+
+    def _evaluate(self, post: Posterior, rows: Pair, task: int) -> Row:
+        if isinstance(post, ProgressivePosterior):
+            post = post.tasks[task]
+        return diagnostics.evaluate(post, permuted(rows, task, self.source.split), **self._scoring)
+
+    def _certificate(self, fit: Fit) -> Row:
+        def compute() -> Row:
+            found = diagnostics.certify(fit.posterior(), self.rows().train, **self._certifying)
+            return {"bound": found.bound, "sampled_error": found.sampled_error, "kl": found.kl}
+
+        name = key(fit.key, self._certifying)
+        return remembered(self.cache / "certificates" / f"{name}.json", compute)
 
     def _score(self, arm: Arm) -> dict[str, Any]:
         chosen, trials = self._choose(arm)
-        post, split = self.posterior(arm), self.source.load()
-        facts: dict[str, Any] = _cost(post) | split.baselines
+        fits = self._tasks(chosen, arm)
+        post, split = fits[-1].posterior(), self.rows()
+        facts = _cost(post, fits) | split.baselines
         facts["parameters"] = post.record.num_parameters
         if "kl_weight" in post.record.settings:
             facts["kl_weight"] = post.record.settings["kl_weight"]
         if arm.pretrained:
-            facts |= {f"pretrain_{k}": v for k, v in _cost(load(self.pretrain())).items()}
+            cost = _cost(self.pretraining.posterior(), [self.pretraining])
+            facts |= {f"pretrain_{name}": value for name, value in cost.items()}
+        if self.study.certificate:
+            facts |= self._certificate(fits[-1]) | {"gibbs_error": self._gibbs_error(post)}
         if trials:
             facts["choice"] = chosen.choice
         if post.record.warnings:
             facts["warnings"] = " ".join(post.record.warnings)
-        tests = [
-            {"rotation": angle, **diagnostics.evaluate(post, split.rotated(angle), **self._scoring)}
+        found = {"trials": trials, "facts": facts}
+        if self.study.permutations:
+            return found | self._score_sequence(post, fits)
+        found["tests"] = [
+            {"rotation": angle, **self._evaluate(post, split.rotated(angle), 0)}
             for angle in self.study.angles
         ]
-        ood = [
+        found["ood"] = [
             {"ood": name, **diagnostics.evaluate_ood(post, split.test, x, **self._drawing)}
             for name, x in split.ood.items()
         ]
-        return {"tests": tests, "ood": ood, "trials": trials, "facts": facts}
+        if isinstance(post, GaussianPosterior):
+            found["temperatures"] = [
+                {"temperature": value, **self._evaluate(sampled_at(post, value), split.test, 0)}
+                for value in self.study.temperatures
+            ]
+        return found
+
+    def _score_sequence(self, post: Posterior, fits: list[Fit]) -> dict[str, list[Row]]:
+        """Test each task just after it was learned, and again after the last one."""
+        test, count = self.rows().test, len(fits)
+        new = [self._evaluate(fit.posterior(), test, fit.task) for fit in fits[:-1]]
+        final = [self._evaluate(post, test, fit.task) for fit in fits]
+        tasks = [{"task": n, "after": n, **scores} for n, scores in enumerate(new, 1)]
+        tasks += [{"task": n, "after": count, **scores} for n, scores in enumerate(final, 1)]
+        lost = fmean(a["accuracy"] - b["accuracy"] for a, b in zip(new, final[:-1], strict=True))
+        return {"tests": [{"rotation": 0, **_mean(final), "forgetting": lost}], "tasks": tasks}
+
+    def _gibbs_error(self, post: Posterior) -> float:
+        """Return the test error of one sampled network, averaged over draws."""
+        if isinstance(post, GaussianPosterior):
+            post = sampled_at(post, post.predictive.temperature)
+        x, y = post.observed(self.rows().test)
+        drawn = post.predictive_draws(x, num_samples=self.study.num_samples or 100, seed=self.seed)
+        return float((drawn.outputs.argmax(-1) != y).double().mean())
 
 
-def _cost(post: Posterior) -> dict[str, Any]:
-    return {"seconds": post.record.seconds, "gradient_steps": post.record.gradient_steps}
+def _mean(rows: list[Row]) -> Row:
+    return {name: fmean(row[name] for row in rows) for name in rows[0]}
+
+
+def _cost(last: Posterior, fits: list[Fit]) -> Row:
+    """Add up the cost of a sequence's fits, the last of which is already open."""
+    records = [*(fit.posterior().record for fit in fits[:-1]), last.record]
+    return {name: sum(getattr(r, name) for r in records) for name in ("seconds", "gradient_steps")}

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,57 +12,16 @@ from pyrobnn.data.declared import NAMED_OOD, Data, check_distinct_counts
 from pyrobnn.data.named import IMAGES, TABLES
 from pyrobnn.diagnostics.scores import LEVEL
 from pyrobnn.errors import SettingError
-from pyrobnn.inference import METHODS
-from pyrobnn.inference.methods import MAP, Laplace
-from pyrobnn.models.declared import build_priors
-from pyrobnn.settings import build, check_count, check_fields, check_positive, suggest
+from pyrobnn.inference.methods import Laplace
+from pyrobnn.settings import check_choice, check_count, check_fields, check_positive, suggest
 from pyrobnn.study.arms import Arm, read_arm, read_method
+from pyrobnn.study.carried import is_carried
 from pyrobnn.study.model import Model, read_model
+from pyrobnn.study.stages import Certify, Pretrain, Sweep, Transfer
+from pyrobnn.study.timm_net import TIMM
 from pyrobnn.study.toml import construct, read_toml
 
-
-@dataclass(frozen=True, kw_only=True)
-class Pretrain:
-    """The `[pretrain]` table: one MAP fit for each data set, split, model and seed.
-
-    Attributes:
-        method: A MAP method's table. In TOML, also a file of inference/ or "map".
-        prior: The prior to train under, in place of the model's.
-    """
-
-    method: Mapping[str, Any]
-    prior: Mapping[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(build(self.method, METHODS, "'method'"), MAP):
-            raise SettingError(f"The method must be MAP, not {self.method['type']}.")
-        if self.prior is not None:
-            build_priors(self.prior, "'prior'")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sweep:
-    """The `[sweep]` table: last-layer Laplace on the pretrained networks, at every combination."""
-
-    prior_precision: Sequence[float] = ()
-    structure: Sequence[str] = ()
-    link: Sequence[str] = ()
-    likelihood_temperature: Sequence[float] = ()
-
-    def __post_init__(self) -> None:
-        if not self.grid:
-            raise SettingError("List some values, as in prior_precision = [1, 10].")
-        for name, values in self.grid.items():
-            for value in values:
-                if name == "prior_precision":
-                    check_positive(name, value)
-                else:
-                    Laplace(**{name: value})
-
-    @property
-    def grid(self) -> dict[str, list[Any]]:
-        """The axes that have values."""
-        return {name: list(values) for name, values in vars(self).items() if values}
+_STAGES = {"pretrain": Pretrain, "sweep": Sweep, "transfer": Transfer, "certificate": Certify}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +33,10 @@ class Study:
         models: Left out, the default MLP.
         seeds: Each gives a run, from its own initial weights.
         rotations: Angles in degrees by which to rotate the test images, besides 0.
+        permutations: Turn each image set into a sequence of this many tasks, all but the first
+            with their pixels in a random order.
+        temperatures: Also test each Laplace arm with networks sampled at these temperatures.
+        choose_by: What judges a grid: the validation "nll" or "accuracy", or the "bound".
         num_samples: How many draws a prediction averages; left out, as in `Posterior.predict`.
         level: The probability of the intervals whose coverage and width are scored.
         report: Whether to write the HTML reports, which can cost more than a large model's fit.
@@ -85,6 +48,11 @@ class Study:
     models: Sequence[Model] = (Model(),)
     seeds: Sequence[int] = (0,)
     rotations: Sequence[float] = ()
+    permutations: int | None = None
+    temperatures: Sequence[float] = ()
+    choose_by: str = "nll"
+    transfer: Transfer | None = None
+    certificate: Certify | None = None
     pretrain: Pretrain | None = None
     sweep: Sweep | None = None
     num_samples: int | None = None
@@ -104,25 +72,110 @@ class Study:
                 raise SettingError(f"Two models are called {first.name!r}; give one a 'name'.")
         if self.pretrain is None and (self.sweep or any(a.pretrained for a in self.methods)):
             raise SettingError("A sweep, or an arm with pretrained = true, needs [pretrain].")
+        check_choice("choose_by", self.choose_by, ("nll", "accuracy", "bound"))
+        if self.choose_by == "bound" and self.certificate is None:
+            raise SettingError('choose_by = "bound" needs a [certificate] table.')
+        validates = self.choose_by != "bound" and any(arm.grid for arm in self.methods)
         for data in self.data:
-            if (self.rotations or self.sweep) and not data.has_images:
-                raise SettingError(f"Rotations and sweeps need images, but {data.name} is a table.")
-            if not data.has_valid and any(arm.grid for arm in self.methods):
+            if (self.rotations or self.sweep or self.permutations) and not data.has_images:
+                raise SettingError(
+                    f"Rotations, permutations and sweeps need images, but {data.name} is a table."
+                )
+            if validates and not data.has_valid:
                 raise SettingError(
                     f"A grid is judged on validation rows; set valid_fraction for {data.name}."
                 )
+        self._check_sequence()
+        self._check_transfer()
+        self._check_timm()
+        self._check_temperatures()
         for model, arm in self.pairs():
-            arm.candidates(model)
+            self._check_arm(model, arm)
 
     @property
     def angles(self) -> list[float]:
         """The rotations of the test set, 0 first."""
         return list(dict.fromkeys([0, *self.rotations]))
 
+    @property
+    def tried(self) -> int:
+        """The number of settings that each certificate's union bound covers."""
+        count = sum(len(arm.candidates(model)) for model, arm in self.pairs()) * len(self.seeds)
+        return max(count, self.certificate.tried if self.certificate else 1)
+
     def pairs(self) -> list[tuple[Model, Arm]]:
         """Pair each arm with its own model, or else with each of the study's."""
         shared = [(model, arm) for model in self.models for arm in self.methods if not arm.model]
         return shared + [(arm.model, arm) for arm in self.methods if arm.model]
+
+    def _check_sequence(self) -> None:
+        check_fields(self, check_count, "permutations", minimum=2)
+        others = {
+            name: getattr(self, name)
+            for name in ("rotations", "temperatures", "certificate", "pretrain")
+        }
+        for name in ("ood", "augment"):
+            others[name] = any(getattr(data, name) for data in self.data)
+        for name, used in others.items():
+            if used and self.permutations:
+                raise SettingError(f"{name!r} does not go with 'permutations'; remove one.")
+
+    def _check_transfer(self) -> None:
+        if self.transfer is None:
+            return
+        if self.pretrain:
+            raise SettingError("[pretrain] and [transfer] both say where to start; keep one.")
+        origin = self.transfer.data
+        for data in self.data:
+            if not (data.has_images and origin.has_images):
+                raise SettingError(
+                    "[transfer] needs image sets, since each table is standardised by its own rows."
+                )
+            if data.source == origin.source and {data.half, origin.half} != {1, 2}:
+                raise SettingError(
+                    f"[transfer] and {data.name} could share rows of {data.source}. Give one "
+                    f"half = 1 and the other half = 2."
+                )
+
+    def _check_timm(self) -> None:
+        timm = [model.net["type"] == TIMM for model, _ in self.pairs()]
+        if self.transfer and self.transfer.pretrained and not all(timm):
+            raise SettingError(f"pretrained = true in [transfer] is for {TIMM} networks.")
+        if any(timm) and self.report and any(arm.model for arm in self.methods):
+            raise SettingError(
+                f"A report feeds all its arms the same inputs, and a {TIMM} network needs its "
+                f"own. List the networks under 'models', or set report = false."
+            )
+        for data in (*self.data, *([self.transfer.data] if self.transfer else [])):
+            changed = data.normalize or data.augment or self.rotations or self.permutations
+            if any(timm) and (changed or not data.has_images):
+                raise SettingError(
+                    f"A {TIMM} network takes images as they are, and standardises them itself. "
+                    f"So {data.name} must be an image set without normalize, augment, rotations "
+                    f"or permutations."
+                )
+
+    def _check_temperatures(self) -> None:
+        for value in self.temperatures:
+            check_positive("Each of temperatures", value)
+        laplace = any(arm.method["type"] == Laplace.__name__ for arm in self.methods)
+        if self.temperatures and not laplace:
+            raise SettingError("'temperatures' are for Laplace arms, and this study has none.")
+
+    def _check_arm(self, model: Model, arm: Arm) -> None:
+        if is_carried(model.prior):
+            raise SettingError(
+                f"Model {model.name!r} names a Learned or Centered prior; move that to an arm. The "
+                f"model's own prior serves the task that comes first."
+            )
+        if arm.progressive and not self.permutations:
+            raise SettingError(f"{arm.name} is progressive, which needs 'permutations'.")
+        earlier = (self.transfer and arm.transfer) or (self.permutations and not arm.progressive)
+        if any(is_carried(c.model.prior) for c in arm.candidates(model)) and not earlier:
+            raise SettingError(
+                f"{arm.name} has a Learned or Centered prior but no earlier task to take it from. "
+                f"That is [transfer], or for one network the task before in 'permutations'."
+            )
 
 
 def read_study(path: str | os.PathLike[str], *, seeds: Sequence[int] | None = None) -> Study:
@@ -139,13 +192,14 @@ def read_study(path: str | os.PathLike[str], *, seeds: Sequence[int] | None = No
                 read(entry, path.parent, f"entry {number} of {key!r} in {path}")
                 for number, entry in enumerate(entries, 1)
             ]
-    if "pretrain" in table:
-        stage = table["pretrain"]
-        if isinstance(stage, dict) and isinstance(stage.get("method"), str):
-            stage["method"] = read_method(stage["method"], path.parent)
-        table["pretrain"] = construct(Pretrain, stage, f"[pretrain] of {path}")
-    if "sweep" in table:
-        table["sweep"] = construct(Sweep, table["sweep"], f"[sweep] of {path}")
+    for key, kind in _STAGES.items():
+        if key in table:
+            stage, where = table[key], f"[{key}] of {path}"
+            if isinstance(stage, dict) and isinstance(stage.get("method"), str):
+                stage["method"] = read_method(stage["method"], path.parent)
+            if isinstance(stage, dict) and "data" in stage:
+                stage["data"] = _read_data(stage["data"], path.parent, f"'data' in {where}")
+            table[key] = construct(kind, stage, where)
     return construct(Study, table, str(path))
 
 

@@ -20,12 +20,16 @@ class Results:
         scores: results.csv, a row for each run and rotation.
         ood: ood.csv, a row for each run and OOD set.
         trials: trials.csv, a row for each run and point of a grid.
+        temperatures: temperatures.csv, a row for each Laplace run and temperature.
+        tasks: tasks.csv, a row for each run and task, just after it and after the last task.
         failures: A message for each piece of work that raised; a rerun tries those again.
     """
 
     scores: pd.DataFrame
     ood: pd.DataFrame
     trials: pd.DataFrame
+    temperatures: pd.DataFrame
+    tasks: pd.DataFrame
     failures: list[str]
 
     @classmethod
@@ -38,11 +42,12 @@ class Results:
             rows = [
                 {**{name: labels[name] for name in _RUN}, **row, **(cell["facts"] if facts else {})}
                 for labels, cell in cells
-                for row in cell[part]
+                for row in cell.get(part, ())
             ]
             return pd.DataFrame(rows)
 
-        return cls(table("tests", facts=True), table("ood"), table("trials"), failures)
+        others = {part: table(part) for part in ("ood", "trials", "temperatures", "tasks")}
+        return cls(scores=table("tests", facts=True), failures=failures, **others)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -62,6 +67,9 @@ class Results:
             "ood": self.ood,
             "ood-summary": self.ood_summary,
             "trials": self.trials,
+            "temperatures": self.temperatures,
+            "temperatures-summary": summarize(self.temperatures, "temperature"),
+            "tasks": self.tasks,
         }
         for name, table in tables.items():
             if len(table):

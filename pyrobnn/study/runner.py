@@ -1,7 +1,8 @@
-"""Run a study: check all of it, pretrain, score every cell, then write tables and reports."""
+"""Run a study: check all of it, fit what is shared, score every cell, write tables and reports."""
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,18 +10,25 @@ from typing import Any, TypeAlias
 
 from pyrobnn import diagnostics, ranks
 from pyrobnn.data.named import data_folder
-from pyrobnn.data.splits import load_split
+from pyrobnn.data.splits import Split, load_split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.files import replacing
+from pyrobnn.inference import METHODS
+from pyrobnn.inference.methods import VI, Laplace
 from pyrobnn.inference.parallel import finishing
+from pyrobnn.inference.progressive import column_method
 from pyrobnn.network.functional import check_device
-from pyrobnn.settings import check_count
+from pyrobnn.settings import build, check_count
 from pyrobnn.study import console
 from pyrobnn.study.arms import Arm
 from pyrobnn.study.cache import key, stored
-from pyrobnn.study.cells import Run, Source
+from pyrobnn.study.carried import Learned
+from pyrobnn.study.cells import Run
 from pyrobnn.study.declared import Study
+from pyrobnn.study.fits import Fit
+from pyrobnn.study.model import Model
 from pyrobnn.study.results import Results
+from pyrobnn.study.sources import Source
 
 Cell: TypeAlias = tuple[Run, Arm]
 Job: TypeAlias = tuple[str, Callable[[], Any]]  # a title for messages, and the work
@@ -56,10 +64,13 @@ def run_study(
 
     failures: list[str] = []
     attempt = partial(_attempt_all, workers=workers, failures=failures)
-    starts = {_title(run): run for run in [r for r, arm in todo if arm.pretrained] + swept}
-    trained = attempt([(f"{title}, pretraining", run.pretrain) for title, run in starts.items()])
-    broken = {title for title, path in zip(starts, trained, strict=True) if path is None}
-    todo = [(run, arm) for run, arm in todo if not (arm.pretrained and _title(run) in broken)]
+    needs = [run.shared_fit(arm) for run, arm in todo]
+    starts = {fit.key: fit for fit in (*needs, *(run.pretraining for run in swept)) if fit}
+    stage = "source task" if study.transfer else "pretraining"
+    trained = attempt([(_stage_title(fit, stage), fit.file) for fit in starts.values()])
+    broken = {name for name, path in zip(starts, trained, strict=True) if path is None}
+    todo = [cell for cell, fit in zip(todo, needs, strict=True) if not (fit and fit.key in broken)]
+    attempt([(_stage_title(fit, "first task"), fit.file) for fit in _common_first_tasks(todo)])
     attempt([(f"{_title(run)}, {arm.name}", partial(run.score, arm)) for run, arm in todo])
     cells = [(run, arm) for run, arm in cells if run.score_file(arm).exists()]
     found = [({**run.labels, "method": arm.name}, run.score(arm)) for run, arm in cells]
@@ -67,7 +78,7 @@ def run_study(
     if not ranks.own():
         results.save(out)
 
-    swept = [run for run in swept if _title(run) not in broken]
+    swept = [run for run in swept if run.pretraining.key not in broken]
     files = attempt([(f"{_title(run)}, sweep", run.sweep) for run in swept])
     sweeps = [(run, file) for run, file in zip(swept, files, strict=True) if file]
     attempt(list(_write_ups(study, cells, sweeps, out)))
@@ -78,25 +89,66 @@ def _plan(
     study: Study, folder: Path | None, cache: Path, device: str | None
 ) -> tuple[list[Cell], list[Run]]:
     """List the cells and the runs to sweep. What cannot work raises here, before any training."""
-    cells, swept = [], []
+    cells, swept, origin = [], [], None
+    if study.transfer:
+        data = study.transfer.data
+        split = load_split(data, data.splits[0], folder)
+        console.describe(split, f"{data.name}, the source task", columns=False)
+        origin = Source.of(data, data.splits[0], folder, split)
     for data in study.data:
         for number in data.splits:
             split = load_split(data, number, folder)
             if number == data.splits[0]:
                 console.describe(split, f"{data.name}, split {number}", columns=data.is_file)
                 for model, arm in study.pairs():
-                    for candidate in arm.candidates(model):
-                        try:
-                            candidate.method.check(candidate.model.build(split, 0))
-                        except IncompatibleError as error:
-                            raise IncompatibleError(f"{arm.name} on {data.name}: {error}") from None
+                    try:
+                        _check(study, model, arm, split)
+                    except IncompatibleError as error:
+                        raise IncompatibleError(f"{arm.name} on {data.name}: {error}") from None
             source = Source.of(data, number, folder, split)
             for seed in study.seeds:
-                run = partial(Run, study, source, seed=seed, cache=cache, device=device)
+                run = partial(Run, study, source, origin, seed=seed, cache=cache, device=device)
                 cells += [(run(model), arm) for model, arm in study.pairs()]
                 if study.sweep and number == data.splits[0]:
                     swept += [run(model) for model in study.models]
     return cells, swept
+
+
+def _check(study: Study, model: Model, arm: Arm, split: Split) -> None:
+    """Raise `IncompatibleError` if the arm cannot be fitted or scored as the study asks."""
+    if split.task == "regression" and (study.certificate or study.choose_by == "accuracy"):
+        raise IncompatibleError("Certificates and accuracy are for classification.")
+    for candidate in arm.candidates(model):
+        method = column_method(candidate.method) if arm.progressive else candidate.method
+        built = candidate.model.build(split, 0)
+        method.check(built)
+        if study.certificate and not isinstance(method, Laplace | VI):
+            raise IncompatibleError("A certificate needs a posterior from Laplace or VI.")
+        if any(isinstance(prior, Learned) for prior in built.plan.values()):
+            givers = [method.name] if study.permutations and not arm.progressive else []
+            if study.transfer and arm.transfer:
+                givers.append(build(study.transfer.method, METHODS, "[transfer]").name)
+            if others := set(givers) - {Laplace.name, "vi"}:
+                raise IncompatibleError(
+                    f"A Learned prior comes from Laplace or VI, but the earlier task is fitted by "
+                    f"{others.pop()}. Change that method, or use Centered."
+                )
+
+
+def _common_first_tasks(cells: list[Cell]) -> list[Fit]:
+    """List the fits that start several cells' sequences, which two workers must not both make."""
+    firsts = [
+        {fit.key: fit for fit in run.first_tasks(arm)}
+        for run, arm in cells
+        if run.study.permutations
+    ]
+    uses = Counter(name for fits in firsts for name in fits)
+    return list({n: fit for fits in firsts for n, fit in fits.items() if uses[n] > 1}.values())
+
+
+def _stage_title(fit: Fit, stage: str) -> str:
+    source, model = fit.source, fit.candidate.model.name
+    return f"{source.data.name}, split {source.split}, {model}, seed {fit.seed}, {stage}"
 
 
 def _title(run: Run) -> str:
@@ -140,7 +192,7 @@ def _write_ups(
                 path.unlink(missing_ok=True)
             arms = [(run, arm) for run, arm in shown if arm.model or run.model is model]
             files = [file for run, file in swept if run.model is model]
-            if arms and study.report:
+            if arms and study.report and not study.permutations:
                 title = f"{study.name}: {model.name} on {data.name}"
                 yield str(path), partial(_report, arms, files, title, path)
 
@@ -166,10 +218,11 @@ def _report(cells: list[Cell], sweeps: list[Path], title: str, path: Path) -> No
             notes.append(f"{arm.name} has a model of its own, {arm.model.name}.")
         if arm.grid:
             choice = run.score(arm)["facts"]["choice"]
-            notes.append(f"For {arm.name}, the validation rows chose {choice}.")
+            judge = "the bound" if run.study.choose_by == "bound" else "the validation rows"
+            notes.append(f"For {arm.name}, {judge} chose {choice}.")
 
     def write(scratch: Path) -> None:
-        split, angles = first.source.load(), first.study.angles
+        split, angles = first.rows(), first.study.angles
         diagnostics.report(
             {arm.name: run.posterior(arm) for run, arm in cells},
             split.test,

@@ -12,7 +12,8 @@ from pyrobnn.data.splits import load_split
 from pyrobnn.errors import DivergenceError, IncompatibleError
 from pyrobnn.inference import fit
 from pyrobnn.inference.methods import MAP
-from pyrobnn.study import cells, read_study, run_study
+from pyrobnn.study import fits as fitting
+from pyrobnn.study import read_study, run_study
 from pyrobnn.study.results import summarize
 from tests.image_sets import write_bars
 
@@ -64,7 +65,7 @@ def fits(monkeypatch):
         calls.append({"model": model, "data": data, "method": method, **options})
         return fit(model, data, method, **options)
 
-    monkeypatch.setattr(cells, "fit", counting)
+    monkeypatch.setattr(fitting, "fit", counting)
     monkeypatch.setattr(diagnostics, "report", lambda _, __, path, **k: Path(path).write_text(""))
     return calls
 
@@ -96,7 +97,7 @@ def test_the_scoring_keys_rescore_without_a_refit(run, fits, tmp_path):
 
 
 def test_an_interrupted_study_resumes_to_the_same_result(run, fits, monkeypatch):
-    whole, counting = run(TABLE, out="whole"), cells.fit
+    whole, counting = run(TABLE, out="whole"), fitting.fit
 
     def interrupted(*arguments, **options):
         if options["seed"] == 1:
@@ -104,7 +105,7 @@ def test_an_interrupted_study_resumes_to_the_same_result(run, fits, monkeypatch)
         return counting(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cells, "fit", interrupted)
+        patch.setattr(fitting, "fit", interrupted)
         run(TABLE)
     fits.clear()
     pd.testing.assert_frame_equal(scores(run(TABLE)), scores(whole))
@@ -134,7 +135,7 @@ def test_edits_redo_exactly_what_they_touch(run, fits, tmp_path):
 
 
 def test_a_grid_is_judged_on_the_validation_rows_alone(run, fits, monkeypatch):
-    counting, judged = cells.fit, []
+    counting, judged = fitting.fit, []
 
     def diverging(model, data, method, **options):
         if method.epochs == 2:
@@ -145,7 +146,7 @@ def test_a_grid_is_judged_on_the_validation_rows_alone(run, fits, monkeypatch):
         judged.append(len(data[1]))
         return {"nll": post.record.settings["epochs"] * (1 if len(data[1]) == 14 else -1)}
 
-    monkeypatch.setattr(cells, "fit", diverging)
+    monkeypatch.setattr(fitting, "fit", diverging)
     monkeypatch.setattr(diagnostics, "evaluate", evaluate)
     results = run(TABLE.replace("0.25", "0.3") + "grid.method.epochs = [2, 5, 3, 4]")
     assert list(results.scores["choice"]) == ["method.epochs=3"] * 2
@@ -154,7 +155,7 @@ def test_a_grid_is_judged_on_the_validation_rows_alone(run, fits, monkeypatch):
 
 
 def test_a_failed_cell_costs_no_other_and_is_tried_again(run, fits, monkeypatch):
-    counting = cells.fit
+    counting = fitting.fit
 
     def failing(*arguments, **options):
         if options["seed"] == 0:
@@ -162,7 +163,7 @@ def test_a_failed_cell_costs_no_other_and_is_tried_again(run, fits, monkeypatch)
         return counting(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cells, "fit", failing)
+        patch.setattr(fitting, "fit", failing)
         results = run(TABLE)
     (failure,) = results.failures
     assert failure.startswith(

@@ -1,0 +1,128 @@
+"""One fit of a study, with the fits that it builds on. Each is kept in the cache."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pyrobnn.data.splits import Split
+from pyrobnn.inference import fit
+from pyrobnn.inference.progressive import fit_progressive
+from pyrobnn.models import BNN
+from pyrobnn.posterior import Posterior, load
+from pyrobnn.study import timm_net
+from pyrobnn.study.arms import Candidate
+from pyrobnn.study.cache import key, stored
+from pyrobnn.study.carried import carry, start_from
+from pyrobnn.study.sources import Source, permuted
+
+_AUGMENTED_BATCH = 128  # for methods that set no batch size
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Fit:
+    """All that defines a posterior, and nothing else but where to compute and keep it.
+
+    Attributes:
+        use_valid: Whether `fit` gets the validation rows.
+        pretraining: The fit whose weights are taken as the mode.
+        as_trained: Take a timm network's own weights and head as the mode, and its own
+            predictions as the labels.
+        transfer: The fit on a source task, which gives the start and any carried priors.
+        task: The place in a sequence, which sets the order of the pixels.
+        previous: The fit of the task before. It takes over from `transfer`, unless `progressive`.
+        progressive: Add a column to `previous`.
+    """
+
+    source: Source
+    candidate: Candidate
+    seed: int
+    cache: Path
+    device: str | None
+    use_valid: bool = True
+    pretraining: "Fit | None" = None
+    as_trained: bool = False
+    transfer: "Fit | None" = None
+    task: int = 0
+    previous: "Fit | None" = None
+    progressive: bool = False
+
+    @cached_property
+    def key(self) -> str:
+        """The hash that names its file."""
+        model = self.candidate.model
+        parts = (model.net, model.prior, model.likelihood, self.candidate.method)
+        earlier = [each and each.key for each in (self.pretraining, self.transfer, self.previous)]
+        order = self.task and (self.task, self.source.split)
+        flags = (self.use_valid, self.as_trained, self.progressive)
+        return key(self.source.fit_key, parts, self.seed, earlier, order, flags)
+
+    def rows(self) -> Split:
+        """Return the split as the network takes it, before any permutation."""
+        split = self.source.load(self.candidate.model, self.cache)
+        if not self.as_trained:
+            return split
+        classes = timm_net.trained_classes(self.candidate.model.net["name"])
+        return dataclasses.replace(split, sizes=split.sizes | {"num_classes": classes})
+
+    def file(self) -> Path:
+        """Return the posterior's file, after fitting it if the cache has none."""
+        path = stored(self.cache / "fits" / f"{self.key}.safetensors", self._write)
+        shutil.rmtree(self._checkpoint, ignore_errors=True)
+        return path
+
+    def posterior(self) -> Posterior:
+        """Return the posterior, on the study's device."""
+        path, model = self.file(), self.candidate.model
+        if model.net["type"] != timm_net.TIMM:
+            return load(path, device=self.device)
+        return load(path, model.build(self.rows(), self.seed).network.module, device=self.device)
+
+    def model(self) -> BNN:
+        """Return the model that is fitted, with the weights and priors that earlier fits give."""
+        weights = self.pretraining and self.pretraining.posterior().weights(1)[0]
+        before = self.previous if self.previous and not self.progressive else self.transfer
+        earlier = before and before.posterior()
+        model = self.candidate.model.build(self.rows(), self.seed, weights)
+        if earlier is None:
+            return model
+        return carry(start_from(model, earlier, fresh_head=before is self.transfer), earlier)
+
+    @property
+    def _checkpoint(self) -> Path:
+        return self.cache / "checkpoints" / key(self.key, str(self.device))
+
+    def _write(self, path: Path) -> None:
+        model, method = self.model(), self.candidate.method
+        earlier = self.previous.posterior() if self.previous and self.progressive else None
+        split, number = self.rows(), self.source.split
+        train: Any = permuted(split.train, self.task, number)
+        valid = permuted(split.valid, self.task, number) if split.valid and self.use_valid else None
+        if self.as_trained:
+            with torch.no_grad():
+                outputs = torch.cat([model.network({}, x) for x in train[0].split(64)])
+            train = train[0], outputs.argmax(1)
+        if self.source.data.augment:
+            train = split.augmented(getattr(method, "batch_size", None) or _AUGMENTED_BATCH)
+        options: dict[str, Any] = {"seed": self.seed, "valid": valid, "device": self.device}
+        if self.progressive:
+            posterior: Posterior = fit_progressive(
+                model, train, method, earlier=earlier, progress=False, **options
+            )
+        else:
+            posterior = fit(
+                model,
+                train,
+                method,
+                pretrained=self.as_trained or self.pretraining is not None,
+                progress=False,
+                preprocessing=split.preprocessing,
+                checkpoint=self._checkpoint,
+                on_interrupt="raise",
+                **options,
+            )
+        posterior.save(path)
