@@ -10,7 +10,7 @@ from torch import Tensor
 _FARTHEST = 700.0  # sinh overflows soon after
 _BISECTIONS, _MOST_BISECTIONS = 24, 70
 _TAIL = 1e-4  # the CRPS squares what lies beyond
-_NODES, _CELLS = 24, 96
+_NODES, _CELLS = 24, 48
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def from_draws(
     if type(likelihood) is Gaussian:
         parts = outputs, likelihood.noise(outputs, lined_up).expand_as(outputs)
     elif type(likelihood) is Heteroscedastic:
-        parts = likelihood.mean_and_noise(outputs)
+        parts = likelihood.mean_and_noise(outputs, lined_up)
     else:
         return DistributionPrediction(likelihood, outputs, lined_up, weights, shape)
     loc, noise = (part.reshape(*outputs.shape[:2], *shape) for part in parts)

@@ -151,10 +151,6 @@ class Likelihood(ABC):
         """Return how many times each aligned target counts in `log_prob`, or `None` for once."""
         return None
 
-    def noise(self, output: Tensor, values: Mapping[str, Tensor]) -> Tensor:
-        """For regression, return the noise's standard deviation, broadcastable to `output`."""
-        raise NotImplementedError(f"{type(self).__name__} has no noise scale.")
-
 
 def reshape_targets(y: Tensor, shape: tuple[int, ...], output: Tensor) -> Tensor:
     """Reshape `y` to (rows, *shape), which may only add or drop axes of length one."""

@@ -46,10 +46,7 @@ class Gaussian(Likelihood):
         return noise_sites(output) if self.scale is None else []
 
     def initialize(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
-        if self.scale is not None:
-            return {}
-        squares = (y - output).square().reshape(-1, _num_scales(output))
-        return {NOISE: squares.mean(0).sqrt().clamp_min(1e-6)}
+        return fitted_noise(y - output) if self.scale is None else {}
 
     def holding(self, values: Mapping[str, Tensor]) -> "Gaussian":
         return replace(self, scale=values[NOISE].tolist()) if NOISE in values else self
@@ -113,6 +110,12 @@ def noise_sites(output: Tensor) -> list[Site]:
     """Declare the noise scales of an output."""
     prior = dist.LogNormal(output.new_tensor(LOG_NOISE_MEAN), output.new_tensor(LOG_NOISE_SCALE))
     return [Site(NOISE, (_num_scales(output),), prior, "likelihood")]
+
+
+def fitted_noise(residuals: Tensor) -> dict[str, Tensor]:
+    """Return the noise scales under which normal residuals are most likely."""
+    squares = residuals.square().reshape(-1, _num_scales(residuals))
+    return {NOISE: squares.mean(0).sqrt().clamp_min(1e-6)}
 
 
 def _num_scales(output: Tensor) -> int:
