@@ -22,7 +22,7 @@ class MeanFieldELBO:
         noise: The standard normal numbers behind the last draw.
     """
 
-    resumable = ("parameters", "_generator", "_gradients")
+    resumable = ("_generator", "_gradients")
 
     def __init__(
         self,

@@ -200,6 +200,8 @@ class VI(Method):
             label=problem.label,
             stop=stopping
             and partial(stopping.look, parameters=[elbo.parameters], posterior=posterior),
+            checkpoint=problem.checkpoint,
+            carried={"elbo": elbo, "stopping": stopping},
         )
         if stopping is not None:
             stopping.restore([elbo.parameters])
