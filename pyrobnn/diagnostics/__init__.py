@@ -1,5 +1,6 @@
 """Judge posteriors: scores, comparisons, ArviZ data, sensitivity sweeps and the HTML report."""
 
+from pyrobnn.diagnostics.certificate import Certificate, certify
 from pyrobnn.diagnostics.comparison import compare
 from pyrobnn.diagnostics.export import to_arviz
 from pyrobnn.diagnostics.plots import plot_calibration, plot_shift
@@ -9,7 +10,9 @@ from pyrobnn.diagnostics.sensitivity import importance, tradeoff
 from pyrobnn.diagnostics.sweeping import sweep
 
 __all__ = [
+    "Certificate",
     "Report",
+    "certify",
     "compare",
     "evaluate",
     "evaluate_ood",

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyrobnn.diagnostics import style, verdict
+from pyrobnn.diagnostics.certificate import Certificate
 from pyrobnn.diagnostics.comparison import assess, check_posts, tabulate
 from pyrobnn.diagnostics.reporting import sections
 from pyrobnn.diagnostics.reporting.parts import Evidence, Section
@@ -53,6 +54,7 @@ def report(
     shifts: Mapping[Any, Any] | None = None,
     ood: Mapping[str, Any] | None = None,
     sweep: xr.Dataset | None = None,
+    certificates: Mapping[str, Certificate] | None = None,
     seed: int = 0,
 ) -> Report:
     """Write one HTML file, needing no network, that says which posterior to trust and why.
@@ -61,22 +63,37 @@ def report(
         posts: Posteriors of one task, by name. It may be empty if there is a `sweep`.
         data: Held-out rows: (x, y), a `Dataset` or a `DataLoader`.
         path: The file to write. An earlier one is replaced only once the new one is whole.
-        train: The rows the posteriors were fitted to, for PSIS-LOO.
+        train: The rows the posteriors were fitted to, for PSIS-LOO and for certificates.
         title: The page's heading.
         notes: Sentences to show under it.
         shifts: Shifted test sets, as {angle in degrees, or a name: (x, y)}.
         ood: Out-of-distribution inputs, as {name: x}.
         sweep: The result of `diagnostics.sweep`.
+        certificates: Results of `certify` by posterior, in place of the report's own attempt.
         seed: For predictions that draw at random.
     """
     import pandas as pd
 
     _check(posts, data, shifts, ood, sweep)
+    if certificates is not None and not (
+        isinstance(certificates, Mapping)
+        and all(name in posts and isinstance(c, Certificate) for name, c in certificates.items())
+    ):
+        raise SettingError(f"certificates must map names from {list(posts)} to certify's results.")
     with replacing(path) as scratch:
         entries = assess(posts, data, train, seed) if posts else []
         table = tabulate(entries) if entries else pd.DataFrame()
         evidence = Evidence(
-            entries, table, style.colors(posts), shifts or {}, ood or {}, sweep, seed, data
+            entries,
+            table,
+            style.colors(posts),
+            shifts or {},
+            ood or {},
+            sweep,
+            seed,
+            data,
+            train,
+            certificates or {},
         )
         built = _build(evidence)
         sentences = verdict.headline(entries) if entries else []

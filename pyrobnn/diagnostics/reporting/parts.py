@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pyrobnn.diagnostics.certificate import Certificate
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.verdict import Finding
 
@@ -36,6 +37,8 @@ class Evidence:
     sweep: xr.Dataset | None
     seed: int
     data: Any = None
+    train: Any = None
+    certificates: Mapping[str, Certificate] = field(default_factory=dict)
 
     @property
     def columns(self) -> int:
