@@ -15,6 +15,7 @@ _OVERCONFIDENT = {
     "map": "`Laplace()` or `Ensemble()`, which allow for doubt about the weights",
     "laplace": "tuning the prior on held-out rows with `fit(..., valid=(x, y))`, or `SGHMC()`",
     "vi": "`Ensemble(method=VI())` or `SGHMC()`, since one Gaussian guide tends to be too narrow",
+    "low-rank-vi": "a higher `LowRank(rank)`, or `Ensemble(method=VI(guide='singular'))`",
     "ensemble": "`Ensemble(method=Laplace())` or `SGHMC()`",
 }
 _UNDERCONFIDENT = {
@@ -22,6 +23,7 @@ _UNDERCONFIDENT = {
     "laplace": "tuning the prior on held-out rows with `fit(..., valid=(x, y))`, or "
     "`Laplace(temperature=0.3)`",
     "vi": "training for longer with `VI(epochs=...)`, or `VI(kl_weight=0.1)`",
+    "low-rank-vi": "a higher `LowRank(rank)`, or `VI(guide='singular', kl_weight=0.1)`",
     "ensemble": "longer training with `Ensemble(method=MAP(epochs=...))`, or a larger "
     "`Isotropic(scale=...)`",
 }

@@ -16,6 +16,8 @@ from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.models import BNN, Frozen
 
 _CHECKS = 60  # how often a run stops to look at its state
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+_ADAM |= {"amsgrad": False, "maximize": False}
 
 
 def default_lr(size: int) -> float:
@@ -43,10 +45,10 @@ def adam(
 
     `gradient(step)` is evaluated at `parameters`. `stop(steps_taken)` is asked now and then.
     `carried` holds whatever else those two change, for the `checkpoint` to keep.
-    `torch.optim.Adam` is not used because its bookkeeping costs as much as a small network's step.
+    The kernel is `torch.optim.Adam`'s, whose bookkeeping costs as much as a small network's step.
     """
     mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
-    scratch, interval = torch.empty_like(parameters), max(1, steps // _CHECKS)
+    count, interval = parameters.new_zeros((), dtype=torch.float32), max(1, steps // _CHECKS)
     own = {"parameters": parameters, "mean": mean, "square": square}
     loop = Loop(checkpoint and checkpoint.next("adam"), {**own, **(carried or {})})
     if loop.finished:
@@ -54,14 +56,11 @@ def adam(
     with progress_bar(label, steps) as advance:
         advance(loop.done)
         for step in range(loop.done + 1, steps + 1):
-            slope = gradient(step)
-            mean.lerp_(slope, 0.1)
-            # The floor keeps weights that have no gradient out of the slow subnormal numbers.
-            square.mul_(0.99).addcmul_(slope, slope, value=0.01).clamp_min_(1e-16)
+            tensors = [parameters], [gradient(step)], [mean], [square], [], [count.fill_(step)]
             rate = lr * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
-            rate *= math.sqrt(1 - 0.99**step) / (1 - 0.9**step)
-            parameters.addcdiv_(mean, torch.sqrt(square, out=scratch), value=-rate)
-            if step % 32 == 0:
+            torch._fused_adam_(*tensors, lr=rate, **_ADAM)
+            if step % 32 == 0:  # keep what has no gradient out of the slow subnormal numbers
+                square.clamp_min_(1e-20)
                 for state in (parameters, mean):
                     state.masked_fill_(state.abs() < 1e-15, 0)
             if step % interval == 0 or step == steps:

@@ -53,6 +53,7 @@ def build(evidence: Evidence) -> Section | None:
             LABELS[key]: column(table[key].tolist(), _BEST.get(key, min), _form(key, table[key]))
             for key in others
         },
+        "Parameters": [number(count, 0) for count in table["parameters"]],
         "Fit time": [f"{seconds:,.1f} s" for seconds in table["seconds"]],
         "Gradient steps": [number(steps, 0) for steps in table["gradient_steps"]],
     }
