@@ -74,7 +74,7 @@ class _Estimator(BaseEstimator):
 
     def _training_rows(self, X: Any, y: Any) -> tuple[pd.DataFrame, pd.Series]:
         """Check a table and its target, and forget any earlier fit."""
-        vars(self).pop("posterior_", None)
+        self.__dict__.pop("posterior_", None)
         if y is None:
             raise DataError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -113,6 +113,9 @@ class _Estimator(BaseEstimator):
             Isotropic() if self.prior is None else self.prior,
             likelihood=likelihood,
         )
+        budget: dict[str, Any] = (
+            {} if self.time_budget is None else {"time_budget": self.time_budget}
+        )
         self.posterior_ = fit(
             model,
             (table, y),
@@ -120,8 +123,9 @@ class _Estimator(BaseEstimator):
             seed=int(seed),
             device=self.device,
             progress=False,
+            on_interrupt="raise",  # or Ctrl-C would only move a search on to its next fold
             preprocessing=preprocessing,
-            **({} if self.time_budget is None else {"time_budget": self.time_budget}),
+            **budget,
         )
 
     def _likelihood(self) -> Likelihood:

@@ -105,7 +105,9 @@ def prior_draws(
 ) -> tuple[Posterior, Draws]:
     """Return the prior with the face of a posterior, and its draws on a subset of the rows."""
     # `fit` checks the data, binds the model to them and converts units, whatever the method.
-    prior = fit(model, data, _NoUpdate(), progress=False, preprocessing=preprocessing)
+    prior = fit(
+        model, data, _NoUpdate(), progress=False, distributed=False, preprocessing=preprocessing
+    )
     x, y = prior.observed(data)
     max_rows = min(_MAX_ROWS, max(2, _MAX_TARGETS // y[0].numel()))
     return prior, collect(prior, x, y, max_rows=max_rows, num_samples=count, seed=seed)

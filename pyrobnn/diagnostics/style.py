@@ -89,8 +89,10 @@ def copy_marks(source: Axes, ax: Axes) -> None:
         )
     for bar in source.patches:
         if isinstance(bar, Rectangle):
-            size, face, edge = (bar.get_width(), bar.get_height()), bar.get_fc(), bar.get_ec()
-            ax.add_patch(Rectangle(bar.get_xy(), *size, facecolor=face, edgecolor=edge))
+            face, edge = bar.get_facecolor(), bar.get_edgecolor()
+            ax.add_patch(
+                Rectangle(bar.get_xy(), bar.get_width(), bar.get_height(), fc=face, ec=edge)
+            )
     for lines in source.collections:
         if isinstance(lines, LineCollection):
             ax.add_collection(LineCollection(lines.get_segments(), colors=INK, linewidths=1))

@@ -171,10 +171,7 @@ class Posterior(ABC):
     def was_fitted_on(self, data: Any) -> bool:
         """Tell whether `data` are the training rows, in any order."""
         rows = self.model.rows(preprocess(data, self.preprocessing))
-        if len(rows) != self.record.num_data:
-            return False
-        batches = rows.batches(rows.pass_size())
-        return sum(map(digest, batches)) % 2**64 == self.record.data_digest
+        return len(rows) == self.record.num_data and digest_of(rows) == self.record.data_digest
 
     def as_prior(
         self, temperature: float | None = None, *, fresh_head: bool = False
@@ -293,6 +290,11 @@ class Posterior(ABC):
             check_indices(self.model.network, inputs, seen)
             seen += num_rows(inputs)
             yield inputs
+
+
+def digest_of(rows: Rows) -> int:
+    """Hash labelled rows as a record does."""
+    return sum(map(digest, rows.batches(rows.pass_size()))) % 2**64
 
 
 def check_outputs(outputs: Tensor) -> None:

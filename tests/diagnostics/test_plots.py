@@ -31,7 +31,7 @@ def arguments(name):
         "prior_predictive": (CHAINS.model, TRAIN),
         "shift": ({"a": POINT}, {0: TEST}),
         **dict.fromkeys(["sweep", "tradeoff"], (SWEEP, "temperature")),
-        **dict.fromkeys(["temperature", "singular_values"], ({"a": CHAINS},)),
+        **dict.fromkeys(["temperature", "singular_range"], ({"a": CHAINS},)),
         **dict.fromkeys(["calibration", "risk_coverage", "running_nll"], ({"a": CHAINS}, TEST)),
     }.get(name, (CHAINS, TRAIN))
 

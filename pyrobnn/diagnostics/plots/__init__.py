@@ -7,7 +7,7 @@ from pyrobnn.diagnostics.plots.draws import plot_pareto_k, plot_predictive, plot
 from pyrobnn.diagnostics.plots.fits import (
     plot_drift,
     plot_running_nll,
-    plot_singular_values,
+    plot_singular_range,
     plot_spectrum,
     plot_temperature,
 )
@@ -35,7 +35,7 @@ __all__ = [
     "plot_risk_coverage",
     "plot_running_nll",
     "plot_shift",
-    "plot_singular_values",
+    "plot_singular_range",
     "plot_spectrum",
     "plot_stacking",
     "plot_sweep",

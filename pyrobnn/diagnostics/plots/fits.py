@@ -48,7 +48,7 @@ def plot_temperature(posts: Mapping[str, Posterior], *, ax: Axes | None = None) 
     return ax
 
 
-def plot_singular_values(posts: Mapping[str, Posterior], *, ax: Axes | None = None) -> Axes:
+def plot_singular_range(posts: Mapping[str, Posterior], *, ax: Axes | None = None) -> Axes:
     """Plot each layer's smallest and largest singular value, averaged over a sampler's draws."""
     check_some(posts)
     stats = {name: weight_stats(post) for name, post in posts.items()}
@@ -58,7 +58,7 @@ def plot_singular_values(posts: Mapping[str, Posterior], *, ax: Axes | None = No
                 f"posts[{name!r}] has no Markov chains over dense or convolutional layers."
             )
     ax = style.axes(ax)
-    style.legend(ax, draw_singular_values(ax, stats, style.colors(posts)), list(posts))
+    style.legend(ax, draw_singular_range(ax, stats, style.colors(posts)), list(posts))
     return ax
 
 
@@ -112,7 +112,7 @@ def draw_temperature(
     ]
 
 
-def draw_singular_values(
+def draw_singular_range(
     ax: Axes, stats: Mapping[str, dict[str, Array]], colors: Mapping[str, str]
 ) -> list[Any]:
     """Draw bars from each posterior's `weight_stats`, and return one bar of each."""

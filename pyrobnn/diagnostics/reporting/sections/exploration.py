@@ -80,7 +80,7 @@ def _pictures(
         ),
     ]
     if any(map(fits.layers_of, stats.values())):
-        plots.append((fits.draw_singular_values, stats, "Extreme singular values of each layer"))
+        plots.append((fits.draw_singular_range, stats, "Extreme singular values of each layer"))
     pictures = []
     for draw, values, description in plots:
         if draw(ax := panel(_SIZE), values, evidence.colors):
