@@ -20,7 +20,7 @@ from pyrobnn.errors import (
 if TYPE_CHECKING:
     from pyrobnn import diagnostics, inference
     from pyrobnn.data.preprocessing import Preprocessing
-    from pyrobnn.inference import fit
+    from pyrobnn.inference import fit, fit_progressive
     from pyrobnn.inference.methods import (
         MAP,
         NUTS,
@@ -119,6 +119,7 @@ __all__ = [
     "centered_prior",
     "diagnostics",
     "fit",
+    "fit_progressive",
     "inference",
     "load",
 ]

@@ -7,6 +7,7 @@ from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
 from pyrobnn.inference.kernels.px_sghmc import PXSGHMCKernel
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel
 from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method
+from pyrobnn.inference.progressive import fit_progressive
 
 __all__ = [
     "METHODS",
@@ -18,4 +19,5 @@ __all__ = [
     "PXSGHMCKernel",
     "SGHMCKernel",
     "fit",
+    "fit_progressive",
 ]
