@@ -13,6 +13,7 @@ from pyrobnn.data.inputs import Inputs, as_inputs, as_tensor, map_inputs, num_ro
 from pyrobnn.data.provenance import Provenance
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
+from pyrobnn.models.display import describe
 from pyrobnn.models.likelihoods import Likelihood
 from pyrobnn.models.plan import LastLayer, Plan, Priors, make_plan
 from pyrobnn.models.priors import Frozen, Isotropic, Point
@@ -119,24 +120,10 @@ class BNN:
             return pyro.sample("obs", entries.to_event(event_dim), obs=observed)
 
     def __repr__(self) -> str:
-        rows = [("parameter", "shape", "prior")] + [
-            (
-                name,
-                "×".join(map(str, shape)) or "scalar",
-                prior.describe_bias(block) if name == block.bias else prior.describe(block),
-            )
-            for block, prior in self.plan.items()
-            for name, shape in block.shapes.items()
-        ]
-        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-        total = sum(block.size for block in self.plan)
-        random = sum(block.size for block in self.random_blocks())
-        title = (
-            f"BNN({type(self.network.module).__name__}, likelihood={self.likelihood}): "
-            f"{random:,} of {total:,} weights are random"
-        )
-        lines = [f"  {name:{widths[0]}}  {shape:{widths[1]}}  {text}" for name, shape, text in rows]
-        return "\n".join([title, *lines])
+        return describe(self).text()
+
+    def _repr_html_(self) -> str:
+        return describe(self).html()
 
     def random_blocks(self) -> list[Block]:
         """List the blocks that are neither `Point()` nor `Frozen()`."""

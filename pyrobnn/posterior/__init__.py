@@ -10,6 +10,7 @@ from pyrobnn.posterior.mixture import MixturePosterior
 from pyrobnn.posterior.predictive_draws import PredictiveDraws
 from pyrobnn.posterior.record import Record
 from pyrobnn.posterior.regression import RegressionPrediction
+from pyrobnn.posterior.stacked import StackedPosterior
 from pyrobnn.posterior.storage import load
 from pyrobnn.posterior.transfer import centered_prior
 
@@ -24,6 +25,7 @@ __all__ = [
     "PredictiveDraws",
     "Record",
     "RegressionPrediction",
+    "StackedPosterior",
     "centered_prior",
     "load",
 ]

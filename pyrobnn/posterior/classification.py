@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.models.likelihoods.base import check_labels, is_counted
+from pyrobnn.posterior.display import summarize
 from pyrobnn.posterior.regression import aligned
 
 
@@ -50,7 +51,10 @@ class ClassificationPrediction:
     ignore_index: int | None = None
 
     def __repr__(self) -> str:
-        return f"ClassificationPrediction(shape={tuple(self.probs.shape)})"
+        return summarize(self).text()
+
+    def _repr_html_(self) -> str:
+        return summarize(self).html()
 
     @classmethod
     def from_logits(

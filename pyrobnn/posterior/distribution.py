@@ -13,6 +13,7 @@ from pyrobnn import seeds
 from pyrobnn.models.likelihoods import Likelihood
 from pyrobnn.models.likelihoods.summaries import moments
 from pyrobnn.posterior.cdf import CDF
+from pyrobnn.posterior.display import summarize
 from pyrobnn.posterior.regression import aligned, check_share
 
 
@@ -39,8 +40,10 @@ class DistributionPrediction:
     scale: float = 1.0
 
     def __repr__(self) -> str:
-        shape = (self.outputs.shape[1], *self.shape)
-        return f"DistributionPrediction({self.likelihood}, shape={shape})"
+        return summarize(self).text()
+
+    def _repr_html_(self) -> str:
+        return summarize(self).html()
 
     @property
     def is_discrete(self) -> bool:

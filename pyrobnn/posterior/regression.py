@@ -11,6 +11,7 @@ from torch import Tensor
 from pyrobnn.data.inputs import as_tensor, check_finite
 from pyrobnn.errors import DataError, SettingError
 from pyrobnn.models.likelihoods.base import reshape_targets
+from pyrobnn.posterior.display import summarize
 
 _PAIRWISE_COMPONENTS = 128  # beyond this the CRPS integrates numerically
 _CHUNK = 2**22
@@ -52,7 +53,10 @@ class RegressionPrediction:
     is_discrete = False
 
     def __repr__(self) -> str:
-        return f"RegressionPrediction(shape={tuple(self.loc.shape[1:])})"
+        return summarize(self).text()
+
+    def _repr_html_(self) -> str:
+        return summarize(self).html()
 
     @property
     def mean(self) -> Tensor:

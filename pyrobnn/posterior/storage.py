@@ -27,6 +27,7 @@ from pyrobnn.posterior.mean_field import MeanFieldPosterior
 from pyrobnn.posterior.mixture import MixturePosterior
 from pyrobnn.posterior.progressive import ProgressivePosterior
 from pyrobnn.posterior.record import Record
+from pyrobnn.posterior.stacked import StackedPosterior
 from pyrobnn.posterior.stowing import stow, unstow
 from pyrobnn.settings import build, declare
 from pyrobnn.tensor_files import Format
@@ -44,7 +45,7 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
 
 def load(
     path: str | os.PathLike[str],
-    net: nn.Module | None = None,
+    net: nn.Module | Mapping[str, nn.Module] | None = None,
     *,
     prior: Priors | None = None,
     likelihood: Likelihood | None = None,
@@ -55,7 +56,8 @@ def load(
     Args:
         path: A file that `Posterior.save` wrote.
         net: The architecture, unless it is a built-in one. Its weights play no part. For a
-            progressive network whose tasks differ in it, a `ModuleList` with each task's.
+            progressive network whose tasks differ in it, a `ModuleList` with each task's; for
+            a stack of several networks, a dict by the members' names.
         prior: Supplies the classes of any priors of your own. Their settings come from the file.
         likelihood: Likewise, for a likelihood of your own.
         device: Where to predict. Left out, it is the device of `net`, or the CPU.
@@ -67,7 +69,8 @@ def load(
         raise FileNotFoundError(f"There is no file {os.fspath(path)!r}.")
     header, tensors = _FORMAT.read(path)
     if device is None:
-        device = "cpu" if net is None else next((p.device for p in net.parameters()), "cpu")
+        nets = net.values() if isinstance(net, Mapping) else [] if net is None else [net]
+        device = next((p.device for one in nets for p in one.parameters()), "cpu")
     own = prior.values() if isinstance(prior, Mapping) else [prior]
     given = [item.prior if isinstance(item, LastLayer) else item for item in (*own, likelihood)]
     classes = {
@@ -94,9 +97,11 @@ def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
         "record": asdict(posterior.record),
         "preprocessing": declare(posterior.preprocessing),
     }
-    if isinstance(posterior, MixturePosterior | ProgressivePosterior):
-        parts = posterior.members if isinstance(posterior, MixturePosterior) else posterior.columns
-        members = [_pack(member) for member in parts]
+    if isinstance(posterior, MixturePosterior | ProgressivePosterior | StackedPosterior):
+        held = (
+            posterior.columns if isinstance(posterior, ProgressivePosterior) else posterior.members
+        )
+        members = [_pack(member) for member in (held.values() if isinstance(held, dict) else held)]
         tensors: Values = {}
         for index, (_, part) in enumerate(members):
             tensors |= _nest(f"members/{index}", part)
@@ -119,12 +124,26 @@ def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
 def _unpack(
     header: dict[str, Any],
     tensors: Values,
-    net: nn.Module | None,
+    net: Any,
     classes: Mapping[str, Any],
     device: torch.device,
 ) -> Posterior:
     posterior: Posterior
-    if header["form"] == MixturePosterior.form:
+    if header["form"] == StackedPosterior.form:
+        members = {}
+        for index, name in enumerate(header["state"]["names"]):
+            given = net.get(name) if isinstance(net, Mapping) else net
+            saved = header["members"][index], _within(f"members/{index}", tensors)
+            try:
+                members[name] = _unpack(*saved, given, classes, device)
+            except FormatError as error:
+                raise FormatError(
+                    f"In the member {name!r}: {error} Give members their own as {{{name!r}: net}}."
+                ) from None
+        posterior = StackedPosterior(members, header["state"]["shares"])
+    elif isinstance(net, Mapping):
+        raise FormatError("The file holds no stack, so net must be one network and not a dict.")
+    elif header["form"] == MixturePosterior.form:
         posterior = MixturePosterior(
             [
                 _unpack(member, _within(f"members/{index}", tensors), net, classes, device)

@@ -49,7 +49,9 @@ def test_there_are_fixtures_of_the_current_format():
 
     forms = {pb.load(path).form for path in (FIXTURES / f"v{FORMAT_VERSION}").glob("*.safetensors")}
     assert forms == {
-        form.form for form in pb.Posterior.__subclasses__() if form.__module__.startswith("pyrobnn")
+        form.form
+        for form in pb.Posterior.__subclasses__()
+        if form.__module__.startswith("pyrobnn.posterior")
     }
 
 

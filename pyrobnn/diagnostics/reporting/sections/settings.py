@@ -7,6 +7,7 @@ from typing import Any
 
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.reporting.parts import Evidence, Listing, Part, Section, Text
+from pyrobnn.posterior.stacked import StackedPosterior
 
 ORDER = 90
 
@@ -30,7 +31,7 @@ def _fit(entry: Entry) -> dict[str, str]:
     texts = {
         "Method": f"{_call(record.settings)}\n# seed={record.seed}, on {record.num_data:,} rows",
         "Notes": "\n".join(record.notes),
-        "Model": str(entry.post.model),
+        "Model": str(entry.post if isinstance(entry.post, StackedPosterior) else entry.post.model),
         "Learned": "\n".join(f"{key} = {_call(value, 4)}" for key, value in record.learned.items()),
         "Fitted with": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
