@@ -52,8 +52,10 @@ def studying(place):
 
 
 WORK = {
-    "sghmc": fitting(pb.SGHMC(num_samples=60, warmup_steps=9, steps_per_sample=10, batch_size=8)),
-    "vi": fitting(pb.VI(epochs=250, batch_size=8)),
+    "sghmc": fitting(
+        pb.SGHMC(num_samples=40, warmup_steps=2, steps_per_sample=10, batch_size=8, num_chains=2)
+    ),
+    "vi": fitting(pb.VI(epochs=150, batch_size=8)),
     "study": studying,
 }
 

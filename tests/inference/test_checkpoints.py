@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from pyrobnn.inference.checkpoints import folder
 from tests.problems import QUICK, regression, small_net, summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
-FIXTURES = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+FIXTURES = Path(__file__).parent / "fixtures"
 SAMPLER = pb.SGHMC(num_samples=6, num_chains=2, warmup_steps=2, steps_per_sample=3, batch_size=8)
 
 
@@ -98,6 +99,8 @@ CASES = {
     "nuts": (model_of, regression, replace(QUICK["nuts"], num_samples=8), {"pretrained": True}),
     "swag": (model_of, regression, replace(QUICK["swag"], epochs=3, training=short), {}),
     "diffusion": (model_of, regression, replace(QUICK["diffusion"], training=short), {}),
+    "vi": (model_of, regression, pb.VI(epochs=20, anneal=0.3), {"valid": regression(9)}),
+    "full guide": (lambda: model_of(pb.LowRank(1)), regression, pb.VI(guide="full", epochs=20), {}),
     "ensemble": (stateful, regression, pb.Ensemble(method=short, size=2), {}),
 }  # fmt: skip
 
@@ -115,6 +118,34 @@ def test_a_fit_that_is_stopped_twice_ends_as_if_it_never_was(case, tmp_path):
         counted(make(), data(), method, limit=int(0.85 * left), **options)
     for _ in range(2):  # to the end, and then from a finished checkpoint
         assert_same(counted(make(), data(), method, **options)[0], whole)
+
+
+OLD = {
+    "px-sghmc": (lambda: model_of(pb.Expanded()), px),
+    "vi": (model_of, pb.VI(epochs=20)),
+    "ensemble": (stateful, pb.Ensemble(method=short, size=2)),
+}
+
+
+def old_fit(name, **options):
+    """A fit whose inputs are the same on any machine, since a checkpoint holds their hash."""
+    make, method = OLD[name]
+    model, x = make(), (torch.arange(90.0).reshape(30, 3) * 7 % 16 - 8) / 8
+    weights = {
+        name: ((torch.arange(weight.numel()) * 5 % 8 - 4) / 8).view_as(weight)
+        for name, weight in model.network.weights.items()
+    }
+    return counted(model.with_weights(weights), (x, x[:, 0].abs()), method, **options)
+
+
+@pytest.mark.parametrize("name", OLD)
+def test_checkpoints_of_format_1_still_resume(name, tmp_path):
+    with zipfile.ZipFile(FIXTURES / "checkpoints-v1.zip") as archive:
+        archive.extractall(tmp_path)
+    (whole, calls), (resumed, left) = old_fit(name), old_fit(name, checkpoint=tmp_path / name)
+    assert left < calls
+    x = regression()[0]
+    torch.testing.assert_close(resumed.predict(x).mean, whole.predict(x).mean, atol=0.02, rtol=0)
 
 
 def copy_of(path):
