@@ -1,5 +1,6 @@
 """Timing and tables for the benchmarks. Contenders take turns, so that drift hits all alike."""
 
+import itertools
 import os
 import platform
 import time
@@ -36,5 +37,5 @@ def hardware(device="cpu"):
 
 def print_table(title, header, rows):
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain((header, ["---"] * len(header)), rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -16,14 +16,15 @@ from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.inference import checks
 from pyrobnn.inference.checkpoints.scope import guarded
+from pyrobnn.inference.choice import choose
 from pyrobnn.inference.inheriting import prior_start, trace_provenance
-from pyrobnn.inference.methods import MAP, SGHMC, Laplace, Method
+from pyrobnn.inference.methods import Method
 from pyrobnn.inference.problem import Problem, with_state_of
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.posterior.size import count_parameters
-from pyrobnn.settings import check_choice, check_count
+from pyrobnn.settings import check_choice, check_count, check_positive
 
 
 def fit(
@@ -40,6 +41,7 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
     preprocessing: Preprocessing | None = None,
+    time_budget: float | None = None,
     on_interrupt: str = "return",
     distributed: bool = True,
 ) -> Posterior:
@@ -61,6 +63,8 @@ def fit(
         progress: Show a bar, if standard error is a terminal.
         preprocessing: Takes `data` and `valid` as raw table columns. The posterior keeps it, and
             so predicts from raw columns in the target's units.
+        time_budget: Roughly how many seconds the method that is picked should take. It is sized
+            from a few timed steps, so its settings then vary from run to run.
         on_interrupt: On Ctrl-C, "return" gives the draws or members so far with a warning, if there
             are any, and "raise" lets the `KeyboardInterrupt` through.
         distributed: Under `torchrun`, share the work between the ranks, which must all make this
@@ -75,6 +79,10 @@ def fit(
     """
     started = time.perf_counter()
     _check_arguments(model, method, seed, pretrained, init, workers)
+    if time_budget is not None:
+        check_positive("time_budget", time_budget)
+        if method is not None:
+            raise SettingError("time_budget sizes the method that fit picks; leave method out.")
     check_choice("on_interrupt", on_interrupt, ("return", "raise"))
     if preprocessing is not None and (preprocessing.classes is None) != (
         model.likelihood.task == "regression"
@@ -119,22 +127,14 @@ def fit(
             label=None,
             keeps_partial=on_interrupt == "return" and ranks.count() == 1,
         )
-        notes: list[str] = []
-        if method is None:
-            method, reason = _choose(problem)
-            notes.append(f"No method was given: chose {type(method).__name__}() because {reason}.")
-            if progress:
-                print(notes[0], file=sys.stderr)
-        method.check(model)
-        if valid is not None and not method.uses_valid:
-            notes.append(f"{type(method).__name__} tunes nothing on valid=.")
+        if method is not None:
+            method.check(model)
         early = [] if pretrained else checks.scale_warnings(model, rows)
         early += checks.output_warnings(model, found)
         for message in early:
             warn(message)
-        label = type(method).__name__ if progress and not ranks.own() else None
-        with guarded(replace(problem, label=label), method, checkpoint) as problem:
-            posterior = method.run(problem)
+        with guarded(problem, method or time_budget, checkpoint) as problem:
+            posterior, notes = _run(problem, method, time_budget, progress)
         posterior.preprocessing = preprocessing
         seen = [rows] if valid_rows is None else [rows, valid_rows]
         behind = trace_provenance(given, posterior, seen, pretrained=pretrained, init=init)
@@ -157,18 +157,20 @@ def fit(
     return posterior
 
 
-def _choose(problem: Problem) -> tuple[Method, str]:
-    if not problem.model.random_blocks():
-        return MAP(), "no weight is random"
-    try:
-        Laplace().check(problem.model)
-    except IncompatibleError:
-        return SGHMC(), "Laplace cannot treat these priors"
-    if problem.pretrained:
-        return Laplace(), "the network is already trained"
-    if problem.is_small:
-        return SGHMC(), "the problem is small enough to sample on full batches"
-    return Laplace(), "the problem is too large to sample quickly"
+def _run(
+    problem: Problem, method: Method | None, time_budget: float | None, progress: bool
+) -> tuple[Posterior, list[str]]:
+    """Run the method, or the one chosen; also return the notes that arise here."""
+    notes, speaks = [], progress and not ranks.own()
+    if method is None:
+        method, sentence = choose(problem, time_budget)
+        notes.append(sentence)
+        if speaks:
+            print(sentence, file=sys.stderr)
+        method.check(problem.model)
+    if problem.valid is not None and not method.uses_valid:
+        notes.append(f"{type(method).__name__} tunes nothing on valid=.")
+    return method.run(replace(problem, label=type(method).__name__ if speaks else None)), notes
 
 
 def _check_arguments(

@@ -281,7 +281,7 @@ def test_preprocessing_gives_results_in_the_targets_units(tmp_path):
 def test_with_no_method_one_is_picked_and_named(capsys):
     post = pb.fit(pb.BNN(small_net(), likelihood=pb.Gaussian()), regression(), pretrained=True)
     assert post.record.method == "laplace"
-    assert "chose Laplace()" in capsys.readouterr().err
+    assert "chose Laplace, because" in capsys.readouterr().err
 
 
 def with_value(tensor, row, value):

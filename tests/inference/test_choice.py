@@ -1,0 +1,86 @@
+"""What `fit` picks when it is given no method."""
+
+import pytest
+import torch
+from torch import nn
+
+import pyrobnn as pb
+from pyrobnn.inference import choice, costs
+from pyrobnn.inference.methods import Method
+from tests.problems import regression, small_net, summary
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
+
+
+class Picked(Exception):
+    pass
+
+
+@pytest.fixture
+def picked(monkeypatch):
+    """Return the method that a call would run, on a machine of exactly nominal speed."""
+
+    def stop(problem, time_budget):
+        raise Picked(choice.choose(problem, time_budget)[0], problem)
+
+    monkeypatch.setattr("pyrobnn.inference.fitting.choose", stop)
+    monkeypatch.setattr(choice, "slowness", lambda problem: 1.0)
+
+    def call(rows, hidden=(50,), prior=None, net=None, **options):
+        net = net or pb.MLP(3, 1, hidden=hidden)
+        model = pb.BNN(net, prior or pb.Isotropic(), likelihood=pb.Gaussian())
+        with pytest.raises(Picked) as caught:
+            pb.fit(model, regression(rows), **options)
+        method, call.problem = caught.value.args
+        assert isinstance(method, Method)
+        method.check(call.problem.model)
+        return method
+
+    return call
+
+
+def steps_of(sampler):
+    return (sampler.num_samples + sampler.warmup_steps) * sampler.steps_per_sample
+
+
+def test_the_size_decides(picked):
+    tiny, small = picked(100), picked(1500)
+    assert type(tiny) is type(small) is pb.SGHMC
+    assert tiny.num_chains > small.num_chains >= 4
+    assert (tiny.batch_size, small.batch_size) == (100, 1500)
+    assert isinstance(picked(30_000).method, pb.Laplace)
+    assert type(picked(20_000, (512, 512))) is pb.Laplace
+
+
+def test_the_priors_and_the_start_decide(picked):
+    assert type(picked(100, prior=pb.Point())) is pb.MAP
+    assert type(picked(100, pretrained=True)) is pb.Laplace
+    assert type(picked(100, prior=pb.Expanded())) is pb.PXSGHMC
+    assert type(picked(20_000, prior=pb.Hierarchical())) is pb.SGHMC
+    assert picked(20_000, (200, 200), pb.LowRank(4)).guide == "singular"
+    assert type(picked(20_000, prior={"output": pb.Isotropic(), "*": pb.Frozen()})) is pb.Laplace
+    normed = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 1))
+    assert not isinstance(picked(100, net=normed), pb.SGHMC)
+
+
+@pytest.mark.parametrize("seconds", [10, 60, 3600])
+def test_chains_fill_a_budget(seconds, picked):
+    method = picked(300, time_budget=seconds)
+    step = costs.nominal_seconds(picked.problem, 300, method.num_chains)
+    assert steps_of(method) * step == pytest.approx(seconds, rel=0.05)
+
+
+def test_a_budget_buys_epochs_and_then_members(picked):
+    short, usual, long = (picked(20_000, (512, 512), time_budget=s) for s in (10, None, 1000))
+    assert short.training.epochs < usual.training.epochs <= long.method.training.epochs
+    assert long.size > 5
+
+
+def test_a_timed_choice_fits_and_is_remembered_by_its_checkpoint(tmp_path, monkeypatch):
+    model, data = pb.BNN(small_net(), likelihood=pb.Gaussian()), regression()
+    first = pb.fit(model, data, time_budget=0.2, checkpoint=tmp_path, progress=False)
+    monkeypatch.setattr(choice, "slowness", lambda problem: 1e-3)
+    again = pb.fit(model, data, time_budget=0.2, checkpoint=tmp_path, progress=False)
+    assert torch.equal(summary(first.predict(data[0])), summary(again.predict(data[0])))
+    with pytest.raises(pb.SettingError, match="leave method out"):
+        pb.fit(model, data, pb.MAP(), time_budget=1)
