@@ -74,7 +74,7 @@ def _hash(x: Inputs) -> np.ndarray:
             # Adding zero copies, and turns -0.0 into 0.0.
             bits = (flat[at : at + step].float().cpu().numpy() + np.float32(0)).view(np.uint32)
             bits ^= bits >> 16  # round numbers end in zeros, which a product would keep
-            hashes[at : at + step] += bits.astype(np.uint64) @ factors
+            hashes[at : at + step] += np.einsum("ij,j->i", bits, factors)
     return hashes
 
 

@@ -1,7 +1,7 @@
 """What a fit takes over from earlier ones: a learned prior's start, and the rows behind it all."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.provenance import Exposure, Provenance, fingerprints
 from pyrobnn.data.rows import Rows
+from pyrobnn.errors import warn
 from pyrobnn.models import BNN, Frozen
 from pyrobnn.models.priors.joint_normal import JointNormal
 from pyrobnn.models.priors.learned import Inherited, Source
 from pyrobnn.models.priors.matrix_normal import MatrixNormal
+from pyrobnn.network.initialization import fresh_weights
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.architecture import attributes_of
+from pyrobnn.posterior.architecture import attributes_of, tensors_of
 
 _WHITENED = MatrixNormal | JointNormal
-_TRIAL_ROWS = 64
+_TRIAL_ROWS, _TRIAL_STARTS = 64, 4
 _ELSEWHERE = "the network came with values, which may have been fitted to any rows"
 
 
@@ -82,17 +84,40 @@ def trace_provenance(
         start = [Exposure("", doubt="the network was trained before it came to fit")]
 
     learned = [found for source in _sources(given) for found in source.seen]
+    if any(e.rows is not None and e.encoding != encoding_of(preprocessing) for e in learned):
+        warn(
+            "The prior was learned under another preprocessing, so its weights expect other "
+            "inputs. Pass the source's to this fit: preprocessing=source.preprocessing."
+        )
     priors = given.plan.values()
     if any(isinstance(prior, _WHITENED) and prior.source is None for prior in priors):
         learned.append(Exposure("", doubt="its mean and covariance were given as numbers"))
     prior = _of("The prior", learned)
     if given.provenance is not None:
         prior += _of("The model, which an earlier fit settled,", _behind(given, ""))
-    if given.point_names():
-        prior += _of("The Point() weights", start if pretrained else seen + start)
+    module = given.network.module
+    before, after = tensors_of(module), tensors_of(fitted.model.network.module)
+    handed = {} if init is None else init.start(0)
+    cleared = _blank_statistics(module) | prior_start(given)  # the prior answers for its own
+
+    def behind(names: Iterable[str]) -> Iterator[Exposure]:
+        """Tell where tensors came from by whose values they ended with."""
+        for name in names:
+            if _holds(cleared, name, after[name]):
+                continue
+            if _holds(handed, name, after[name]):
+                yield from start
+            elif _holds(before, name, after[name]):
+                yield Exposure("", doubt=_ELSEWHERE)
+            else:
+                yield from seen + start
+
+    prior += _of("The Point() weights", behind(given.point_names()))
+    prior += _of("The network's buffers", behind(dict(module.named_buffers())))
+    if attributes_of(module):
+        prior.append(Exposure("The tensors that layers hold as attributes", doubt=_ELSEWHERE))
     if any(type(one) is Frozen for one in priors):
         prior.append(Exposure("The Frozen() weights", doubt=_ELSEWHERE))
-    prior += _of("The network's buffers", _buffers(given, fitted.model, seen, start))
     if preprocessing is not None:
         rows, doubt = preprocessing.fingerprints(), "it has no record of its rows"
         prior.append(Exposure("The preprocessing", rows, encoding_of(preprocessing), doubt))
@@ -109,41 +134,44 @@ def _behind(model: BNN, doubt: str) -> list[Exposure]:
     return [Exposure("", doubt=doubt)] if known is None else [*known.prior, *known.posterior]
 
 
-def _of(part: str, exposures: Sequence[Exposure] | Iterator[Exposure]) -> list[Exposure]:
+def _of(part: str, exposures: Iterable[Exposure]) -> list[Exposure]:
     """Credit exposures to one part, without repeats."""
     distinct = {(id(found.rows), found.doubt): found for found in exposures}
     return [replace(found, part=part) for found in distinct.values()]
 
 
-def _buffers(
-    given: BNN, fitted: BNN, seen: list[Exposure], start: list[Exposure]
-) -> Iterator[Exposure]:
-    """Yield what lies behind the tensors of the network that are no parameters."""
-    module = given.network.module
-    before, inherited = dict(module.named_buffers()), prior_start(given)
-    for name, buffer in fitted.network.module.named_buffers():
-        if name in inherited and buffer.equal(inherited[name].to(buffer)):
-            continue  # the prior answers for it
-        if not buffer.equal(before[name]):
-            yield from seen + start
-        layer = module.get_submodule(name.rpartition(".")[0])
-        if not isinstance(layer, nn.modules.batchnorm._NormBase) or (
-            layer.running_mean is not None and layer.running_mean.any()
-        ):
-            yield Exposure("", doubt=_ELSEWHERE)
-    if attributes_of(module):
-        yield Exposure("", doubt=_ELSEWHERE)
+def _holds(state: Mapping[str, Tensor], name: str, value: Tensor) -> bool:
+    return name in state and state[name].to(value).equal(value)
+
+
+def _blank_statistics(module: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers of norm layers whose statistics were never trained."""
+    return {
+        name: buffer
+        for prefix, layer in module.named_modules()
+        if isinstance(layer, nn.modules.batchnorm._NormBase)
+        and layer.running_mean is not None
+        and not layer.running_mean.any()
+        for name, buffer in layer.named_buffers(prefix)
+    }
 
 
 @torch.no_grad()
 def _fits_already(model: BNN, rows: Rows) -> bool:
-    """Tell whether a classifier's own weights play a part, and are far better than chance."""
+    """Tell whether a classifier's own weights play a part, and look trained.
+
+    They do if they are far better than chance, with larger outputs than fresh weights give. A
+    small network may be born lucky, but not that confident.
+    """
     replaced = all(isinstance(prior, _WHITENED | Inherited) for prior in model.plan.values())
     if replaced or model.likelihood.task != "classification":
         return False
+    network, likelihood = model.network, model.likelihood
     chosen = torch.linspace(0, len(rows) - 1, min(len(rows), _TRIAL_ROWS)).long()
-    x, y = rows.select(chosen.to(model.network.device) if rows.in_memory else chosen)
-    output, likelihood = model.network({}, x), model.likelihood
+    x, y = rows.select(chosen.to(network.device) if rows.in_memory else chosen)
+    output = network({}, x)
     y = likelihood.align(output, y)
-    own, chance = (likelihood.log_prob(o, y, {}).mean() for o in (output, torch.zeros_like(output)))
-    return bool(own > 0.6 * chance)
+    values = likelihood.initialize(output, y)
+    own, chance = (likelihood.log_prob(o, y, values).mean() for o in (output, 0 * output))
+    fresh = (network(fresh_weights(network), x) for _ in range(_TRIAL_STARTS))
+    return bool(own > 0.6 * chance) and all(output.norm() > 2 * other.norm() for other in fresh)

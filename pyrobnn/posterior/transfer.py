@@ -198,7 +198,7 @@ def _rescaled(
     for joint in whitening.joint if whitening else ():
         layout = joint.layout
         deviations = layout.from_matrices([scales[block] for block in layout.blocks])
-        root = (joint.matrix * (joint.scale * deviations)).to(joint.matrix)
+        root = (joint.matrix * (joint.scale * deviations)).to(joint.matrix).contiguous()
         prior = JointNormal({name: weights[name] for name in layout.shapes}, root, source=source)
         priors |= dict.fromkeys(layout.blocks, prior)
     for block in scales.keys() - priors.keys():
@@ -220,7 +220,7 @@ def _from_full(
     upper = torch.linalg.qr(layout.flatten(latents.blocks.unflatten(rows)), mode="r").R
     root = upper.T * (upper.diagonal().sign() * math.sqrt(temperature))
     mean = {name: weights[name] for name in layout.shapes}
-    prior = JointNormal(mean, root.to(posterior.model.network.dtype), source=source)
+    prior = JointNormal(mean, root.to(posterior.model.network.dtype).contiguous(), source=source)
     return dict.fromkeys(layout.blocks, prior)
 
 

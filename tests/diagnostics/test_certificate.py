@@ -147,6 +147,11 @@ def test_point_weights_buffers_and_preprocessing_must_come_from_other_rows():
     with pytest.raises(pb.IncompatibleError, match="The preprocessing saw 10 of the 600"):
         quick(post, (x[300:], y[300:]))
     assert quick(post, (x[310:], y[310:])).num_data == 590
+    other = pb.Preprocessing.learn(x[:50], y[:50], "classification")
+    with pytest.warns(pb.PyroBNNWarning, match="another preprocessing"):
+        post = fit(post.as_prior(), (x[300:], y[300:]), preprocessing=other)
+    with pytest.raises(pb.IncompatibleError, match="another preprocessing"):
+        quick(post, (x[300:], y[300:]))
 
 
 def good_net():
@@ -172,6 +177,24 @@ def test_what_cannot_be_known_needs_a_voucher(reason):
     with pytest.raises(pb.IncompatibleError, match=f"{reason}.*vouch=True"):
         quick(post, B)
     assert "Vouched" in quick(post, B, vouch=True).notes[0]
+
+
+def test_point_weights_that_init_handed_over_have_seen_only_its_rows():
+    net = problems.small_net()
+    post = fit(pb.LastLayer(), B, net=net, init=fit(pb.Point(), A, pb.MAP(epochs=3), net))
+    assert quick(post, B).penalty > 0
+    with pytest.raises(pb.IncompatibleError, match=r"Point\(\) weights saw all"):
+        quick(post, A)
+
+
+def test_ignored_labels_count_for_nothing():
+    labels = torch.stack([B[1], torch.full((300,), -1), 1 - B[1]], 1)
+    net = nn.Sequential(nn.Linear(3, 6, bias=False), nn.Unflatten(1, (2, 3)))
+    net[0].weight.data = torch.eye(3)[[0, 0, 0, 1, 1, 1]]  # each position gets B's label right
+    model = pb.BNN(net, FIXED, likelihood=pb.Categorical(1, ignore_index=-1))
+    method = pb.Laplace(temperature=1e-12)
+    post = pb.fit(model, (B[0], labels), method, pretrained=True, progress=False)
+    assert quick(post, (B[0], labels)).sampled_error == 0.5
 
 
 def test_a_pretrained_mode_needs_no_voucher_if_every_weight_is_random():

@@ -198,3 +198,37 @@ def test_what_cannot_be_a_prior_is_refused():
 def test_a_matrix_normal_checks_its_arguments(arguments, text):
     with pytest.raises(pb.SettingError, match=text):
         pb.MatrixNormal(*arguments)
+
+
+class Tokens(nn.Module):
+    """An embedding, a convolution, a norm layer and a dense head."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.conv = nn.Embedding(5, 2), nn.Conv1d(2, 3, 2)
+        self.norm, self.head = nn.LayerNorm(3), nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.head(self.norm(self.conv(self.table(x).mT).mean(-1)))
+
+
+@pytest.mark.parametrize("first", ["kron", "diag"])
+def test_every_kind_of_block_is_carried_and_whitened(first):
+    net, x, y = Tokens().double(), torch.randint(5, (12, 3)), torch.randint(2, (12,))
+
+    def after(prior, structure):
+        return fit(net, prior, (x, y), laplace(structure), pb.Categorical(), pretrained=True)
+
+    prior = after(pb.Isotropic(0.5), first).as_prior(1)
+    full, second = after(prior, "full"), after(prior, "kron")
+    plain = after(pb.Isotropic(1.0), "full").curvature.matrix
+    expected = plain + prior_of(full.model).precision_matrix
+    torch.testing.assert_close(posterior_of(full).precision_matrix, expected)
+    torch.testing.assert_close(
+        after(prior, "diag").covariance.variances().reciprocal(),
+        full.covariance.multiply(torch.eye(len(plain))).inverse().diagonal(),
+    )
+    again = second.as_prior(1)
+    found = prior_of(pb.BNN(net, again, likelihood=pb.Categorical()))
+    error = float(kl_divergence(found, posterior_of(second)))
+    assert again.kl_error == pytest.approx(error, abs=1e-7)

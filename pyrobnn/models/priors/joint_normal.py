@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrobnn.curvature.layout import BlockLayout
 from pyrobnn.curvature.whitening import DenseRoot
-from pyrobnn.errors import IncompatibleError
+from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.learned import Source, fallback, has_shapes, white_name, white_sites
 from pyrobnn.models.sites import Site
@@ -34,6 +34,11 @@ class JointNormal(Prior):
     mean: Mapping[str, Tensor]
     root: Tensor
     source: Source | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.root, Tensor):
+            raise SettingError("A JointNormal comes from as_prior() of a full Laplace posterior.")
+        object.__setattr__(self, "mean", dict(self.mean))  # a file holds it as pairs
 
     def __repr__(self) -> str:
         return f"JointNormal({len(self.root):,} weights, scale {self._spread:.3g})"
@@ -85,9 +90,6 @@ class JointNormal(Prior):
     def declaration(self) -> dict[str, Any]:
         """Return the table that rebuilds this prior. It holds tensors."""
         return {"type": type(self).__name__, "mean": list(self.mean.items()), "root": self.root}
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "mean", dict(self.mean))
 
     @cached_property
     def _spread(self) -> float:

@@ -70,7 +70,7 @@ def white_name(parameter: str) -> str:
 def white_sites(block: Block, scale: float, like: Tensor) -> list[Site]:
     """Declare an independent N(0, scale²) site in the shape of each parameter."""
     shapes = block.shapes.items()
-    return [normal_site(white_name(name), shape, scale, like) for name, shape in shapes]
+    return [normal_site(white_name(name), shape, scale, like, "white") for name, shape in shapes]
 
 
 def has_shapes(values: Mapping[str, Tensor], block: Block) -> bool:
@@ -101,8 +101,8 @@ def as_numbers(label: str, value: Any) -> Tensor:
         raise SettingError(f"{label} must be numbers, not {value!r}.") from None
     if tensor.is_complex() or not tensor.isfinite().all():
         raise SettingError(f"{label} must be finite and real.")
-    # A parameter would go on changing, and an inference tensor could not enter autograd.
-    if tensor.requires_grad or tensor.is_inference() or not tensor.is_floating_point():
-        with torch.inference_mode(False):
-            return tensor.detach().to(torch.float64, copy=True)
-    return tensor
+    with torch.inference_mode(False):
+        # A parameter would go on changing, and an inference tensor could not enter autograd.
+        if tensor.requires_grad or tensor.is_inference() or not tensor.is_floating_point():
+            tensor = tensor.detach().to(torch.float64, copy=True)
+        return tensor.contiguous()  # as a file holds it, so that a loaded prior rounds alike

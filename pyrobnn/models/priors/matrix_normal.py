@@ -48,6 +48,8 @@ class MatrixNormal(Prior):
         for name in ("mean", "scale", "left", "right"):
             if (value := getattr(self, name)) is not None or name in ("mean", "scale"):
                 object.__setattr__(self, name, as_numbers(f"MatrixNormal({name}=...)", value))
+        if not isinstance(self.source, Source | None):
+            raise SettingError("MatrixNormal(source=...) is for as_prior to fill in; leave it out.")
         if self.mean.ndim != 2:
             raise SettingError(
                 f"MatrixNormal(mean=...) must be the matrix [W, b], not of shape "
