@@ -81,6 +81,14 @@ def test_every_form_of_posterior_survives_pickle(name):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(x, True), before)
 
 
+@pytest.mark.parametrize("likelihood", [pb.Heteroscedastic(), pb.StudentT(), pb.Poisson()], ids=str)
+def test_other_likelihoods_get_the_outputs_and_units_they_need(likelihood):
+    x, y = table()
+    y = (y / 100).round()
+    model = BNNRegressor(hidden=(), likelihood=likelihood, method=pb.MAP(epochs=80, lr=0.2))
+    assert model.fit(x, y).score(x, y) > 0.7
+
+
 def test_own_network_seed_and_dtype():
     x, y = table(20)
     x, state = x[["size"]].astype("float32"), torch.get_rng_state()

@@ -53,7 +53,7 @@ class Conformal:
         reach = half * self._for(middle) * (1 + _ROUNDING)
         if prediction.is_discrete:
             signed = prediction.cdf(torch.full_like(middle, -1)) > 0
-            low = (middle - reach).ceil()
+            low = (middle - reach).ceil() + 0.0  # never -0
             return low.where(signed, low.clamp_min(0)), (middle + reach).floor()
         return middle - reach, middle + reach
 

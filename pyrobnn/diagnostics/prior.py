@@ -110,7 +110,10 @@ def prior_draws(
     )
     x, y = prior.observed(data)
     max_rows = min(_MAX_ROWS, max(2, _MAX_TARGETS // y[0].numel()))
-    return prior, collect(prior, x, y, max_rows=max_rows, num_samples=count, seed=seed)
+    draws = collect(prior, x, y, max_rows=max_rows, num_samples=count, seed=seed)
+    if draws.replicated.dtype == np.int64:  # torch's counts wrap round at 2⁶³
+        draws.replicated[draws.replicated <= -(2**62)] = 2**62
+    return prior, draws
 
 
 def _statistics(sets: Array, task: str) -> dict[str, Array]:
@@ -149,7 +152,7 @@ def _warnings(table: pd.DataFrame, task: str) -> tuple[str, ...]:
     # A prior that is a few times too wide does no harm, since the data soon narrow it.
     if spread["median"] > _TOO_WIDE * spread["observed"] > 0:
         found.append(
-            f"The prior's targets typically spread {spread['median'] / spread['observed']:.0f} "
+            f"The prior's targets typically spread {spread['median'] / spread['observed']:.3g} "
             f"times as far as the real ones. {_RESCALE}"
         )
     return tuple(found)

@@ -39,7 +39,7 @@ class Summary:
             header, *rows = self.table
             pieces.append(
                 '<div style="max-height:24em;overflow:auto;margin-top:4px">'
-                '<table style="margin:0;border-collapse:collapse;font-size:0.9em">'
+                '<table style="margin:0;border-collapse:collapse;font-size:0.9em;color:inherit">'
                 f"<thead>{_row(header, 'th')}</thead>"
                 f"<tbody>{''.join(_row(row, 'td') for row in rows)}</tbody></table></div>"
             )

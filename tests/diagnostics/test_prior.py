@@ -44,6 +44,8 @@ def test_a_prior_at_odds_with_the_data_is_called_out():
     assert check.table.loc["mean", "median"] == pytest.approx(500, abs=0.5)
     wide = pb.BNN(problems.small_net(), pb.Isotropic(30.0), likelihood=pb.Gaussian())
     assert "times as far" in repr(check_prior(wide, (x, y)))
+    counts = check_prior(wide.replace(likelihood=pb.Poisson()), (x, y.abs().round()))
+    assert counts.replicated.min() == 0 < 1e18 < counts.table.loc["mean", "high"]
     prior = {"bias": pb.Isotropic(50.0), "*": pb.Isotropic()}
     biased = pb.BNN(nn.Linear(3, 3), prior, likelihood=pb.Categorical())
     assert (
