@@ -24,6 +24,9 @@ def arguments(name):
         return (
             pb.fit(problems.linear_model(), (problems.X, problems.Y), problems.QUICK["diffusion"]),
         )
+    if name == "complexity":
+        model = pb.BNN(problems.small_net(), pb.LowRank(1), likelihood=pb.Gaussian())
+        return (pb.fit(model, problems.regression(), pb.VI(epochs=2)),)
     if name in ("ranking", "stacking"):
         return (compare({"chains": CHAINS, "point": POINT}, TEST),)
     return {

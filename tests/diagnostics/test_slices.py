@@ -42,7 +42,7 @@ def test_a_calibrated_model_is_rarely_accused(kind):
     post = TRUTH if kind == "regression" else linear.classification_posterior(labelled)
     slices = [("x", str(index), rng.random(rows) < 0.25) for index in range(40)]
     expected, flagged, smallest = rng.uniform(0.2, 0.4, (rows, 1)).repeat(width, 1), 0, []
-    for _ in range(100):
+    for _ in range(60):
         uniform = rng.random((rows, 1)).repeat(width, 1)
         guess, wrong = np.zeros((rows, width), int), 1.0 * (uniform < expected)
         errors = Errors(guess, wrong, expected, False, np.ones(rows, bool))

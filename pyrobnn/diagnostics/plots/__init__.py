@@ -5,6 +5,7 @@ Where measuring is costly, a `draw_` function does the drawing, so that the repo
 
 from pyrobnn.diagnostics.plots.draws import plot_pareto_k, plot_predictive, plot_rank, plot_trace
 from pyrobnn.diagnostics.plots.fits import (
+    plot_complexity,
     plot_drift,
     plot_running_nll,
     plot_singular_range,
@@ -25,6 +26,7 @@ from pyrobnn.diagnostics.plots.sweeps import plot_sweep, plot_tradeoff
 __all__ = [
     "LABELS",
     "plot_calibration",
+    "plot_complexity",
     "plot_drift",
     "plot_ood",
     "plot_pareto_k",

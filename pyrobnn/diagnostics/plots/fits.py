@@ -1,4 +1,4 @@
-"""Plots of how a fit went: a sampler's exploration, and the walks of Laplace diffusion."""
+"""Plots of how a fit went: a sampler's exploration, diffusion's walks, and low-rank complexity."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyrobnn.diagnostics import style
+from pyrobnn.diagnostics.complexity import pac_bayes_complexity
 from pyrobnn.diagnostics.draws import Draws
 from pyrobnn.diagnostics.exploration import running_nll, weight_stats
 from pyrobnn.diagnostics.metrics import Array, as_array
@@ -86,6 +87,21 @@ def plot_drift(post: Posterior, *, ax: Axes | None = None, color: str = style.AC
     ax.plot(*zip((0, 0), end, strict=True), "--", color=style.INK, linewidth=1, label="If linear")
     ax.set(xlabel="Step", ylabel="Drift, nats per row")
     ax.legend(frameon=False, loc="upper left")
+    return ax
+
+
+def plot_complexity(post: Posterior, *, ax: Axes | None = None, color: str = style.ACCENT) -> Axes:
+    """Plot the PAC-Bayes complexity of low-rank VI against the rank, with a dot where fitted."""
+    table = pac_bayes_complexity(post)
+    ax, fitted = style.axes(ax), table[table["fitted"]]
+    ax.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="Vacuous above")
+    ax.plot(table.index, table["complexity"], color=color)
+    ax.plot(fitted.index, fitted["complexity"], "o", color=color, label="As fitted")
+    ax.set(xlabel="Rank", ylabel="PAC-Bayes complexity", xscale="log")
+    ax.set_ylim(bottom=0)
+    ax.set_xticks(ticks := [rank for rank in table.index if rank.bit_count() == 1], map(str, ticks))
+    ax.minorticks_off()
+    ax.legend(frameon=False)
     return ax
 
 
