@@ -7,6 +7,7 @@ from pyrobnn.diagnostics.conformal import Conformal, conformalize
 from pyrobnn.diagnostics.export import to_arviz
 from pyrobnn.diagnostics.plots import (
     plot_calibration,
+    plot_complexity,
     plot_drift,
     plot_ood,
     plot_pareto_k,
@@ -49,6 +50,7 @@ __all__ = [
     "importance",
     "pac_bayes_complexity",
     "plot_calibration",
+    "plot_complexity",
     "plot_drift",
     "plot_ood",
     "plot_pareto_k",

@@ -2,9 +2,8 @@
 
 import math
 
-from pyrobnn.diagnostics import style
 from pyrobnn.diagnostics.comparison import Entry, kl_weight, vi_settings
-from pyrobnn.diagnostics.complexity import pac_bayes_complexity
+from pyrobnn.diagnostics.plots import plot_complexity
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
@@ -78,16 +77,7 @@ def _pictures(evidence: Evidence, entry: Entry) -> list[Picture]:
     ax = plot_singular_values(entry.post, ax=panel(_SIZE))
     pictures = [picture(ax, f"The singular values of {entry.name}", name)]
     try:
-        table = pac_bayes_complexity(entry.post)
+        ax = plot_complexity(entry.post, ax=panel(_SIZE), color=color)
     except IncompatibleError:  # not from VI, or without a KL
         return pictures
-    ax, fitted = panel(_SIZE), table[table["fitted"]]
-    ax.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="Vacuous above")
-    ax.plot(table.index, table["complexity"], color=color)
-    ax.plot(fitted.index, fitted["complexity"], "o", color=color, label="As fitted")
-    ax.set(xlabel="Rank", ylabel="PAC-Bayes complexity", xscale="log")
-    ax.set_ylim(bottom=0)
-    ax.set_xticks(ticks := [rank for rank in table.index if rank.bit_count() == 1], map(str, ticks))
-    ax.minorticks_off()
-    ax.legend(frameon=False)
     return [*pictures, picture(ax, f"The complexity of {entry.name} against rank", name)]
