@@ -26,6 +26,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/laplace_speed.py
 	$(BIN)/python benchmarks/samplers.py
 	$(BIN)/python benchmarks/diffusion.py
+	$(BIN)/python benchmarks/learned_priors.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

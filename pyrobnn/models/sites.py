@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-Role = Literal["weight", "factor", "expansion", "scale", "likelihood"]
+Role = Literal["weight", "factor", "white", "expansion", "scale", "likelihood"]
 
 
 @dataclass(frozen=True)

@@ -98,11 +98,12 @@ def first_scale(site: Site, loc: Tensor) -> float:
     """Return the standard deviation at which VI starts a site, given its first means.
 
     A factor gets a tenth of their root mean square. Another site gets 1% of its prior's scale,
-    or 0.001 if that is no normal.
+    or 0.001 if that is no normal. A learned prior is a posterior already, so its share is 1.
     """
     if site.role == "factor":
         return 0.1 * (float(loc.square().mean().sqrt()) or 0.25)
-    return 0.001 if site.normal is None else 0.01 * float(site.normal.scale.mean())
+    share = 1.0 if site.role == "white" else 0.01
+    return 0.001 if site.normal is None else share * float(site.normal.scale.mean())
 
 
 def check_low_rank(model: BNN) -> None:

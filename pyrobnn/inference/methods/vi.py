@@ -52,7 +52,7 @@ class VI(Method):
         kl_weight: The factor on the KL term. Only at 1 is the objective the ELBO.
         anneal: The share of the steps over which that factor rises linearly from 0.
         init_scale: The first standard deviation of every entry. Left out, it is 1% of the prior's,
-            or for a factor a tenth of its first means' size.
+            all of a learned prior's, or for a factor a tenth of its first means' size.
         patience: Stop after this many epochs without a better score on `valid=`. Left out, it is
             40% of the epochs if those are left out too, and otherwise all of them run.
         rank: That of the "low_rank" covariance. Left out, sqrt(entries), and at most 16.
