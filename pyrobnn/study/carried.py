@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from pyrobnn.errors import IncompatibleError
+from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.models import BNN, Isotropic, Prior, declared
 from pyrobnn.models.plan import Priors
 from pyrobnn.models.priors import PRIORS
 from pyrobnn.models.sites import Site
 from pyrobnn.network import Block
-from pyrobnn.posterior import Posterior, centered_prior
+from pyrobnn.posterior import GaussianPosterior, Posterior, centered_prior
+from pyrobnn.posterior.tempering import changed
 from pyrobnn.settings import check_fields, check_positive
 
 
@@ -33,14 +34,27 @@ class Carried(Prior):
 
 @dataclass(frozen=True)
 class Learned(Carried):
-    """The earlier task's `posterior.as_prior(temperature)`."""
+    """The earlier task's `posterior.as_prior(temperature)`.
+
+    Attributes:
+        curvature_scaling: A further factor on that Laplace posterior's curvature. Towards 0, the
+            prior becomes isotropic in each layer.
+    """
 
     temperature: float | None = None
+    curvature_scaling: float = 1.0
 
     def __post_init__(self) -> None:
-        check_fields(self, check_positive, "temperature")
+        check_fields(self, check_positive, "temperature", "curvature_scaling")
+        if self.curvature_scaling != 1 and self.temperature is None:
+            raise SettingError("With a curvature_scaling, Learned needs its temperature too.")
 
     def of(self, earlier: Posterior) -> Mapping[str, Prior]:
+        if self.curvature_scaling != 1:
+            if not isinstance(earlier, GaussianPosterior):
+                raise IncompatibleError("curvature_scaling needs an earlier fit by Laplace.")
+            scaling = earlier.predictive.curvature_scaling * self.curvature_scaling
+            earlier = changed(earlier, curvature_scaling=scaling)
         return earlier.as_prior(self.temperature)
 
 

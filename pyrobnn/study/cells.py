@@ -8,11 +8,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from pyrobnn import diagnostics
 from pyrobnn.data.splits import Pair, Split
+from pyrobnn.diagnostics.certificate import Certificate, sampled_errors
 from pyrobnn.errors import DivergenceError
 from pyrobnn.inference import METHODS
 from pyrobnn.posterior import GaussianPosterior, Posterior
+from pyrobnn.posterior.base import preprocess
 from pyrobnn.posterior.progressive import ProgressivePosterior
 from pyrobnn.posterior.tempering import sampled_at
 from pyrobnn.settings import build
@@ -20,7 +24,7 @@ from pyrobnn.study.arms import Arm, Candidate
 from pyrobnn.study.cache import key, remembered, stored
 from pyrobnn.study.carried import is_carried
 from pyrobnn.study.declared import Study
-from pyrobnn.study.fits import Fit
+from pyrobnn.study.fits import Fit, with_steps
 from pyrobnn.study.model import Model
 from pyrobnn.study.sources import Source, permuted
 from pyrobnn.study.stages import Pretrain, Transfer
@@ -101,6 +105,10 @@ class Run:
         """Return the posterior that `score` tests."""
         return self._tasks(self._choose(arm)[0], arm)[-1].posterior()
 
+    def certificate(self, arm: Arm) -> Certificate:
+        """Return that posterior's certificate."""
+        return self._certify(self._tasks(self._choose(arm)[0], arm)[-1])
+
     def sweep(self) -> Path:
         """Run the study's sweep on the pretrained network; return its NetCDF file."""
         assert self.study.sweep is not None
@@ -145,6 +153,9 @@ class Run:
         stage = self.shared_fit(arm)
         shared = {"pretraining" if arm.pretrained else "transfer": stage}
         fit = partial(self._fit, use_valid=arm.use_valid, progressive=arm.progressive, **shared)
+        if self.study.steps:
+            method = with_steps(candidate.method, self.study.steps, self.source.num_rows)
+            candidate = dataclasses.replace(candidate, method=method)
         first = candidate
         if stage is None and is_carried(candidate.model.prior):  # nothing to carry yet
             first = dataclasses.replace(candidate, model=self.model)
@@ -180,20 +191,21 @@ class Run:
         name = key(fits[-1].key, self._drawing)
         trial = remembered(self.cache / "trials" / f"{name}.json", compute)
         certifies = self.study.choose_by == "bound" and "error" not in trial
-        return trial | self._certificate(fits[-1]) if certifies else trial
+        return trial | _bound(self._certify(fits[-1])) if certifies else trial
 
     def _evaluate(self, post: Posterior, rows: Pair, task: int) -> Row:
         if isinstance(post, ProgressivePosterior):
             post = post.tasks[task]
         return diagnostics.evaluate(post, permuted(rows, task, self.source.split), **self._scoring)
 
-    def _certificate(self, fit: Fit) -> Row:
+    def _certify(self, fit: Fit) -> Certificate:
         def compute() -> Row:
             found = diagnostics.certify(fit.posterior(), self.rows().train, **self._certifying)
-            return {"bound": found.bound, "sampled_error": found.sampled_error, "kl": found.kl}
+            return dataclasses.asdict(found)
 
         name = key(fit.key, self._certifying)
-        return remembered(self.cache / "certificates" / f"{name}.json", compute)
+        parts = remembered(self.cache / "certificates" / f"{name}.json", compute)
+        return Certificate(**parts | {"notes": tuple(parts["notes"])})
 
     def _score(self, arm: Arm) -> dict[str, Any]:
         chosen, trials = self._choose(arm)
@@ -207,7 +219,7 @@ class Run:
             cost = _cost(self.pretraining.posterior(), [self.pretraining])
             facts |= {f"pretrain_{name}": value for name, value in cost.items()}
         if self.study.certificate:
-            facts |= self._certificate(fits[-1]) | {"gibbs_error": self._gibbs_error(post)}
+            facts |= _bound(self._certify(fits[-1])) | {"gibbs_error": self._gibbs_error(post)}
         if trials:
             facts["choice"] = chosen.choice
         if post.record.warnings:
@@ -241,12 +253,14 @@ class Run:
         return {"tests": [{"rotation": 0, **_mean(final), "forgetting": lost}], "tasks": tasks}
 
     def _gibbs_error(self, post: Posterior) -> float:
-        """Return the test error of one sampled network, averaged over draws."""
-        if isinstance(post, GaussianPosterior):
-            post = sampled_at(post, post.predictive.temperature)
-        x, y = post.observed(self.rows().test)
-        drawn = post.predictive_draws(x, num_samples=self.study.num_samples or 100, seed=self.seed)
-        return float((drawn.outputs.argmax(-1) != y).double().mean())
+        """Estimate on the test rows the error that a certificate bounds."""
+        rows = post.model.rows(preprocess(self.rows().test, post.preprocessing))
+        with torch.no_grad():
+            return fmean(sampled_errors(post, rows, self._certifying["num_samples"], self.seed))
+
+
+def _bound(certificate: Certificate) -> Row:
+    return {name: getattr(certificate, name) for name in ("bound", "sampled_error", "kl")}
 
 
 def _mean(rows: list[Row]) -> Row:

@@ -36,6 +36,7 @@ class Study:
         permutations: Turn each image set into a sequence of this many tasks, all but the first
             with their pixels in a random order.
         temperatures: Also test each Laplace arm with networks sampled at these temperatures.
+        steps: Arms that leave `epochs` out train for at least this many steps on every data set.
         choose_by: What judges a grid: the validation "nll" or "accuracy", or the "bound".
         num_samples: How many draws a prediction averages; left out, as in `Posterior.predict`.
         level: The probability of the intervals whose coverage and width are scored.
@@ -50,6 +51,7 @@ class Study:
     rotations: Sequence[float] = ()
     permutations: int | None = None
     temperatures: Sequence[float] = ()
+    steps: int | None = None
     choose_by: str = "nll"
     transfer: Transfer | None = None
     certificate: Certify | None = None
@@ -61,7 +63,7 @@ class Study:
 
     def __post_init__(self) -> None:
         check_distinct_counts("seeds", self.seeds)
-        check_fields(self, check_count, "num_samples")
+        check_fields(self, check_count, "num_samples", "steps")
         if not 0 < self.level < 1:
             raise SettingError(f"level must lie between 0 and 1, as in 0.95, not {self.level!r}.")
         for key in ("data", "models", "methods"):

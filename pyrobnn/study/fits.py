@@ -1,6 +1,7 @@
 """One fit of a study, with the fits that it builds on. Each is kept in the cache."""
 
 import dataclasses
+import math
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 
 from pyrobnn.data.splits import Split
-from pyrobnn.inference import fit
-from pyrobnn.inference.progressive import fit_progressive
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.inference import Method, fit, fit_progressive
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior, load
 from pyrobnn.study import timm_net
@@ -126,3 +127,17 @@ class Fit:
                 **options,
             )
         posterior.save(path)
+
+
+def with_steps(method: Any, steps: int, num_rows: int) -> Method:
+    """Fill in the epochs that make at least `steps` steps, wherever a method leaves them out."""
+    for inner in ("training", "method"):
+        if isinstance(getattr(method, inner, None), Method):
+            changed = with_steps(getattr(method, inner), steps, num_rows)
+            method = dataclasses.replace(method, **{inner: changed})
+    if getattr(method, "epochs", 0) is not None:
+        return method
+    if method.batch_size is None:
+        raise IncompatibleError(f"'steps' needs a batch_size for {type(method).__name__}.")
+    per_epoch = math.ceil(num_rows / method.batch_size)
+    return dataclasses.replace(method, epochs=math.ceil(steps / per_epoch))

@@ -25,7 +25,7 @@ from pyrobnn.study.cache import key, stored
 from pyrobnn.study.carried import Learned
 from pyrobnn.study.cells import Run
 from pyrobnn.study.declared import Study
-from pyrobnn.study.fits import Fit
+from pyrobnn.study.fits import Fit, with_steps
 from pyrobnn.study.model import Model
 from pyrobnn.study.results import Results
 from pyrobnn.study.sources import Source
@@ -120,6 +120,8 @@ def _check(study: Study, model: Model, arm: Arm, split: Split) -> None:
         raise IncompatibleError("Certificates and accuracy are for classification.")
     for candidate in arm.candidates(model):
         method = column_method(candidate.method) if arm.progressive else candidate.method
+        if study.steps:
+            method = with_steps(method, study.steps, len(split.train[1]))
         built = candidate.model.build(split, 0)
         method.check(built)
         if study.certificate and not isinstance(method, Laplace | VI):
@@ -223,6 +225,7 @@ def _report(cells: list[Cell], sweeps: list[Path], title: str, path: Path) -> No
 
     def write(scratch: Path) -> None:
         split, angles = first.rows(), first.study.angles
+        certified = cells if first.study.certificate else []
         diagnostics.report(
             {arm.name: run.posterior(arm) for run, arm in cells},
             split.test,
@@ -233,6 +236,7 @@ def _report(cells: list[Cell], sweeps: list[Path], title: str, path: Path) -> No
             shifts={angle: split.rotated(angle) for angle in angles} if angles[1:] else None,
             ood=split.ood or None,
             sweep=_merged(sweeps) if sweeps else None,
+            certificates={arm.name: run.certificate(arm) for run, arm in certified},
             seed=first.seed,
         )
 

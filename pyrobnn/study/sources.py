@@ -22,6 +22,7 @@ class Source:
     """One split of a data set as a worker can load it, with hashes of what it holds.
 
     Attributes:
+        num_rows: The number of training rows.
         fit_key: Covers the training and validation rows, and how they are fed to a network.
         test_key: Covers the test rows and the OOD sets.
     """
@@ -29,6 +30,7 @@ class Source:
     data: Data
     split: int
     folder: Path | None
+    num_rows: int
     fit_key: str
     test_key: str
 
@@ -38,7 +40,9 @@ class Source:
         fitted = fingerprint((loaded.train, loaded.valid))
         tested = fingerprint((loaded.test, *loaded.ood.values()))
         fit_key = key(fitted, loaded.preprocessing, data.augment)
-        return cls(data, split, folder, fit_key, key(tested, list(loaded.ood)))
+        return cls(
+            data, split, folder, len(loaded.train[1]), fit_key, key(tested, list(loaded.ood))
+        )
 
     def load(self, model: Model, cache: Path) -> Split:
         """Return the rows themselves, as `model` takes them."""
