@@ -1,6 +1,6 @@
 """Weights given as two factors, W = A Bᵀ, and layers that compute without forming W."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -17,24 +17,27 @@ def factor_names(weight: str) -> tuple[str, str]:
 def takes_factors(module: nn.Module, key: str) -> bool:
     """Tell whether it is certain from the module's class what it does with this parameter."""
     plain = type(module) is nn.Linear or (type(module) is nn.Embedding and module.max_norm is None)
-    return plain and key == "weight" and "forward" not in vars(module)
+    altered = "forward" in vars(module) or module._forward_pre_hooks
+    return plain and key == "weight" and not altered
 
 
-class _Parameters(dict[str, Any]):
+class _Parameters(Mapping[str, Any]):
     """A layer's table of parameters that forms the weight only if other code asks for it."""
 
-    def __init__(self, table: dict[str, Any], a: Tensor, b: Tensor) -> None:
-        super().__init__(table)
-        self._a, self._b = a, b
+    def __init__(self, layer: nn.Module, a: Tensor, b: Tensor) -> None:
+        self._layer, self._table, self._a, self._b = layer, layer._parameters, a, b
 
     def __getitem__(self, key: str) -> Any:
-        return self._weight if key == "weight" else super().__getitem__(key)
+        return self._weight if key == "weight" else self._table[key]
 
-    def items(self) -> Any:
-        return ((key, self[key]) for key in self)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
 
     def linear(self, input: Tensor) -> Tensor:
-        return functional.linear(input @ self._b, self._a, self["bias"])
+        return functional.linear(input @ self._b, self._a, self._layer.bias)  # type: ignore[arg-type]
 
     def embed(self, input: Tensor) -> Tensor:
         return functional.linear(functional.embedding(input, self._a), self._b)
@@ -50,7 +53,7 @@ def through_factors(layers: Sequence[tuple[nn.Module, Tensor, Tensor]]) -> Itera
     tables = [layer._parameters for layer, _, _ in layers]
     try:
         for layer, a, b in layers:
-            table = _Parameters(layer._parameters, a, b)
+            table = _Parameters(layer, a, b)
             forward = table.linear if isinstance(layer, nn.Linear) else table.embed
             vars(layer).update(_parameters=table, forward=forward)
         yield

@@ -74,13 +74,14 @@ class Network:
 
     def __call__(self, weights: Mapping[str, Tensor], x: Inputs) -> Tensor:
         """Return the output, of shape (rows, ...), with `weights` in place of the copy's own."""
-        replaced, layers = [], []
+        replaced = []
+        layers: list[tuple[nn.Module, Tensor, Tensor]] = []
         if not weights.keys() <= self._slots.keys():
             weights, layers = self._take_factors(weights)
         try:
             for name, weight in weights.items():
                 for module, key in self._slots[name]:
-                    table = module._parameters
+                    table: dict[str, Any] = module._parameters
                     replaced.append((table, key, table[key]))
                     table[key] = weight
             if self._fused or layers:

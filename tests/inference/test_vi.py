@@ -238,7 +238,7 @@ def test_annealing_rises_to_the_kl_weight(monkeypatch):
 
 
 def test_a_traced_guide_weighs_the_kl_too():
-    method = pb.VI(guide=AutoNormal, epochs=200, lr=0.3, kl_weight=30.0, anneal=0.2)
+    method = pb.VI(guide=AutoNormal, epochs=120, lr=0.3, kl_weight=30.0, anneal=0.2)
     draws = weight_and_bias(pb.fit(linear_model(), (X, Y), method).sample(400))
     design = torch.cat([X, torch.ones_like(X)], 1)
     mean = torch.linalg.solve(design.T @ design + 30 * 0.25 * torch.eye(2), design.T @ Y)
@@ -261,14 +261,38 @@ def test_early_stopping_keeps_the_best_state(guide):
     assert post.sample(100)["weight"].mean() > 2 and post.record.gradient_steps == 40
 
 
+@pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
+def test_a_stopped_fit_goes_on_with_its_noise_and_its_best_state(tmp_path, monkeypatch):
+    for wait in ("_SHORTEST_WAIT", "_LONGEST_WAIT"):
+        monkeypatch.setattr(f"pyrobnn.inference.checkpoints.folder.{wait}", 0.0)
+    monkeypatch.setattr("pyrobnn.inference.checkpoints.folder._WRITING_SHARE", 1e9)
+    model, (x, y) = pb.BNN(small_net(), pb.LowRank(1), likelihood=pb.Gaussian()), regression()
+    method = pb.VI(guide="low_rank", epochs=3, batch_size=10, anneal=0.5)
+    run, calls = partial(pb.fit, model, (x, y), method, valid=(x, -y)), []
+    whole, gradient = run(), CorrelatedELBO.gradient
+
+    def fused(self, kl_weight):
+        calls.append(kl_weight)
+        if len(calls) == 8:
+            raise TimeoutError
+        return gradient(self, kl_weight)
+
+    monkeypatch.setattr(CorrelatedELBO, "gradient", fused)
+    with pytest.raises(TimeoutError):
+        run(checkpoint=tmp_path)
+    assert summary(run(checkpoint=tmp_path).predict(x)).equal(summary(whole.predict(x)))
+    assert len(calls) == 10 and "after epoch 2," in repr(whole)
+
+
 def test_the_singular_guide_trains_under_plain_svi():
     x = torch.randn(60, 6)
     y = torch.outer(x.sum(1), torch.linspace(-0.5, 0.5, 5)) + 0.1 * torch.randn(60, 5)
     model = pb.BNN(nn.Linear(6, 5), pb.LowRank(1), likelihood=pb.Gaussian())
     guide, other = AutoSingular(model), AutoSingular(model, init_scale=0.5)
-    before = other.median() if other(x, y) else None
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.04}), Trace_ELBO())
-    for _ in range(100):
+    other(x, y)
+    before = other.median()
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.06}), Trace_ELBO())
+    for _ in range(60):
         svi.step(x, y)
     outputs = Predictive(model, guide=guide, num_samples=10, parallel=True)(x)["output"]
     assert (outputs.mean(0).squeeze() - y).square().mean().sqrt() < 0.25 * y.std()

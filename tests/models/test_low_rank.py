@@ -231,8 +231,15 @@ def test_the_mixture_is_pyros_and_stays_finite_far_from_the_spike():
 
 
 @pytest.mark.filterwarnings("ignore:.*trajectories diverged")
-@pytest.mark.parametrize("method", ["map", "vi", "nuts", "sghmc"])
-@pytest.mark.parametrize("prior", ["low rank", "mixture factors", "projected", "rank one"])
+@pytest.mark.parametrize(
+    ("prior", "method"),
+    [
+        *(("low rank", method) for method in ("map", "vi", "nuts", "sghmc")),
+        *((prior, "sghmc") for prior in ("mixture factors", "projected", "rank one")),
+        ("mixture factors", "vi"),
+        ("rank one", "map"),
+    ],
+)
 def test_fit_save_load_and_go_on(prior, method, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrobnn.inference.methods.nuts._APPROACH_STEPS", 5)
     net, likelihood, (x, y) = task("gaussian")

@@ -192,14 +192,17 @@ class VI(Method):
         correlated = self.guide in ("low_rank", "full")
         elbo = CorrelatedELBO(*arguments, self.rank) if correlated else MeanFieldELBO(*arguments)
         posterior = partial(_posterior, problem, target, elbo, self.guide == "full")
+
+        def stop(step: int) -> bool:
+            return stopping is not None and stopping.look(step, [elbo.parameters], posterior)
+
         taken = adam(
             elbo.parameters,
             lambda step: elbo.gradient(self.kl_weight_at(step, steps)),
             steps=steps,
             lr=self.lr,
             label=problem.label,
-            stop=stopping
-            and partial(stopping.look, parameters=[elbo.parameters], posterior=posterior),
+            stop=stop,
             checkpoint=problem.checkpoint,
             carried={"elbo": elbo, "stopping": stopping},
         )

@@ -34,7 +34,7 @@ def svd_factors(matrix: Tensor, rank: int, generator: torch.Generator) -> tuple[
     would be a saddle point, which an optimiser never leaves.
     """
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-    used = (values > torch.finfo(values.dtype).eps * values[..., :1])[..., None, :rank]
+    used = (values > _resolution(matrix) * values[..., :1])[..., None, :rank]
     root, count, columns = values[..., None, :rank].sqrt(), used.shape[-1], matrix.shape[-1]
     a = matrix.new_zeros(*matrix.shape[:-1], rank)
     b = _noise(matrix, columns, rank, generator) * columns**-0.5

@@ -132,7 +132,9 @@ class LowRank(Prior):
         cap = f", max_norm={self.max_norm:g}" if capped else ""
         if reason := self._why_dense(block):
             return f"{prior.describe(part)}{cap}: LowRank keeps it dense, as {reason}"
-        return f"LowRank(rank={self._rank(block)}, entries={prior.describe(part)}{cap})"
+        (*lead, rows, columns), rank = matrix_shape(block), self._rank(block)
+        size = math.prod(lead) * rank * (rows + columns)
+        return f"LowRank({rank=}, entries={prior.describe(part)}{cap}): {size:,} numbers"
 
     def describe_bias(self, block: Block) -> str:
         return self.entries.describe(block)
