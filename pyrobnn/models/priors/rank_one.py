@@ -1,4 +1,4 @@
-"""One set of weights under random row and column gains (Dusenberry et al., 2020)."""
+"""One set of weights under random row and column gains: the rank-1 multiplicative baseline."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""A wide normal mixed with a narrow one (Blundell, Cornebise, Kavukcuoglu and Wierstra, 2015)."""
+"""A wide normal mixed with a narrow one, the prior of Bayes by Backprop."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
