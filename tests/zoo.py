@@ -81,6 +81,11 @@ def conv1d():
     return net, floats(2, 10)
 
 
+def conv3d():
+    convs = nn.Conv3d(2, 2, 2, groups=2), nn.Tanh(), nn.Conv3d(2, 1, (1, 2, 1))
+    return nn.Sequential(*convs, nn.Flatten(), nn.Linear(4, 3)), floats(2, 3, 3, 3)
+
+
 def sequence():
     """In-place work on the output of a layer that runs along a sequence."""
     layers = {"inner": nn.Linear(2, 4), "norm": nn.LayerNorm(4), "head": nn.Linear(4, 3)}
@@ -114,6 +119,11 @@ def embedding():
 def lstm():
     layers = {"lstm": nn.LSTM(3, 4, batch_first=True), "head": nn.Linear(4, 3)}
     return Wired(lambda m, x: m.head(m.lstm(x)[0][:, -1]), **layers), floats(4, 3)
+
+
+def gru():
+    layers = {"gru": nn.GRU(2, 2, batch_first=True, bidirectional=True), "head": nn.Linear(4, 3)}
+    return Wired(lambda m, x: m.head(m.gru(x)[0].mean(1)), **layers), floats(3, 2)
 
 
 def transformer():
@@ -190,6 +200,7 @@ def squeezed():
 
 _PLAIN = (mlp, conv, conv1d, sequence, rearranged, embedding, lstm, transformer, tied, reused)
 ZOO = {make.__name__: make for make in (*_PLAIN, custom, sorting, bag, pixels, squeezed)}
+_MORE = {"conv3d": conv3d, "gru": gru}  # for the contract test alone
 SHAPED = {"pixels": (3, 2, 3), "squeezed": ()}
 
 
@@ -202,7 +213,7 @@ def build(name, rows=7, dtype=torch.float64, seed=0):
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(seed)
-        net, inputs = ZOO[name]()
+        net, inputs = (ZOO | _MORE)[name]()
         x = inputs(rows)
     if isinstance(x, dict):
         x = {key: cast(part) for key, part in x.items()}

@@ -19,7 +19,7 @@ def hide_ignored(model: BNN, rows: Rows) -> tuple[BNN, Rows]:
     """Return a model and rows whose outputs are constant and certain at ignored positions.
 
     Both the Jacobian and the output Hessian are zero there. The labels travel as one more input.
-    The rows offer only `len`, `batches` and `subset`.
+    The rows offer only `len`, `batches`, `subset` and `shard`.
     """
     if not isinstance(model.likelihood, Categorical) or model.likelihood.ignore_index is None:
         return model, rows
@@ -62,3 +62,6 @@ class _WithLabels:
 
     def subset(self, rows: Tensor) -> "_WithLabels":
         return _WithLabels(self._rows.subset(rows))
+
+    def shard(self, index: int, count: int) -> "_WithLabels":
+        return _WithLabels(self._rows.shard(index, count))

@@ -1,19 +1,23 @@
 """The jobs on one table: compare methods, fit one, and predict from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pyrobnn import diagnostics
+from pyrobnn.data.columns import place
 from pyrobnn.data.declared import Data
 from pyrobnn.data.sheets import write_csv
 from pyrobnn.data.splits import Split, load_split
-from pyrobnn.errors import PyroBNNError, SettingError
+from pyrobnn.errors import DataError, PyroBNNError, SettingError
 from pyrobnn.files import replacing
 from pyrobnn.inference import fit
+from pyrobnn.models import Poisson
+from pyrobnn.models.declared import build_likelihood
+from pyrobnn.models.likelihoods import LIKELIHOODS
 from pyrobnn.network.functional import check_device
 from pyrobnn.posterior import Posterior
-from pyrobnn.settings import check_count
+from pyrobnn.settings import check_choice, check_count
 from pyrobnn.study import console
 from pyrobnn.study.arms import Arm, read_arm
 from pyrobnn.study.declared import check_names
@@ -22,13 +26,18 @@ from pyrobnn.study.model import Model, read_model
 COMPARED = ("map", "laplace", "diffusion", "sghmc", "vi", "ensemble")
 _EXPORTED = 5000  # test rows in a NetCDF file, which holds several numbers a row and draw
 _DEMO = ("diabetes", "breast-cancer")
+_LIKELIHOODS = {name.lower(): name for name in LIKELIHOODS}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitting:
-    """How to fit: a model file (else the default MLP), method names or files, and where."""
+    """How to fit: a model file (else the default MLP), method names or files, and where.
+
+    `likelihood` is a name such as "poisson" or "student-t", and takes the place of the file's.
+    """
 
     model: Path | None = None
+    likelihood: str | None = None
     methods: Sequence[str] = ()
     seed: int = 0
     workers: int = 1
@@ -41,7 +50,12 @@ class Fitting:
 
     def read_model(self) -> Model:
         """Return the declared model."""
-        return read_model(str(self.model), Path(), "--model") if self.model else Model()
+        model = read_model(str(self.model), Path(), "--model") if self.model else Model()
+        if self.likelihood is None:
+            return model
+        name = self.likelihood.lower().replace("-", "").replace("_", "")
+        check_choice("--likelihood", name, _LIKELIHOODS)
+        return replace(model, likelihood={"type": _LIKELIHOODS[name]})
 
     def read_arms(self, default: Sequence[str] = ()) -> list[Arm]:
         """Return the methods, or those of `default` if none is given."""
@@ -73,7 +87,7 @@ def compare(data: Data, fitting: Fitting, out: Path) -> list[str]:
     """
     model, arms = fitting.read_model(), fitting.read_arms(COMPARED)
     check_names("--method", [arm.name for arm in arms])
-    split = load_split(data, fitting.seed)
+    split = _load(data, model, fitting.seed, test=True)
     console.describe(split, data.name)
     model.build(split, fitting.seed)
     out.mkdir(parents=True, exist_ok=True)
@@ -123,7 +137,7 @@ def fit_table(data: Data, fitting: Fitting, out: Path) -> None:
         raise SettingError("fit takes one --method; compare takes several.")
     if out.is_dir() or out.resolve() == Path(data.source).resolve():
         raise SettingError(f"--out must name a file to write, as in post.safetensors, not {out}.")
-    split = load_split(data, 0, test=False)
+    split = _load(data, model, 0, test=False)
     console.describe(split, data.name)
     out.parent.mkdir(parents=True, exist_ok=True)
     post = fitting.fit(model, arms[0] if arms else None, split)
@@ -133,6 +147,23 @@ def fit_table(data: Data, fitting: Fitting, out: Path) -> None:
     console.say(f"Fitted {post.record.method} in {post.record.seconds:.1f} s and saved {out}.")
 
 
+def _load(data: Data, model: Model, seed: int, *, test: bool) -> Split:
+    """Read the table for the task that the model's likelihood has, if it declares one."""
+    likelihood = model.likelihood and build_likelihood(model.likelihood, "[likelihood]")
+    if likelihood and data.is_file and data.task is None:
+        data = replace(data, task=likelihood.task)  # type: ignore[union-attr]
+    split = load_split(data, seed, test=test)
+    if isinstance(likelihood, Poisson) and split.task == "regression":
+        for _, y in (split.train, split.test):
+            y = y.sort_index().astype(float)
+            if (wrong := ((y < 0) | (y % 1 != 0)).to_numpy()).any():
+                raise DataError(
+                    f"The target {y.name!r} is {y[wrong].iloc[0]:g} in {place(y, wrong)}, but "
+                    f"Poisson needs counts: 0, 1, 2 and so on."
+                )
+    return split
+
+
 def _model_notes(model: Model, arms: Sequence[Arm], split: Split) -> list[str]:
     """Say which network there is, and which prior each method got."""
     net = model.build(split, 0).network.module.declaration()  # type: ignore[operator]
@@ -140,6 +171,8 @@ def _model_notes(model: Model, arms: Sequence[Arm], split: Split) -> list[str]:
     for arm in arms:
         priors.setdefault(_spell(arm.candidates(model)[0].model.prior), []).append(arm.name)
     uses = [f"The prior is {prior} for {', '.join(names)}." for prior, names in priors.items()]
+    if model.likelihood:
+        uses.append(f"The likelihood is {_spell(model.likelihood)}.")
     return [f"The network is {_spell(net)}.", *uses]
 
 

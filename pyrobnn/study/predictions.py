@@ -71,6 +71,8 @@ def _tabulate(prediction: Any, preprocessing: Preprocessing, level: float) -> pd
         columns = {f"p_{name}": prediction.probs[:, at] for at, name in enumerate(classes)}
         columns |= {name: getattr(prediction, name) for name in ("entropy", "mutual_information")}
     table = pd.DataFrame({name: t.reshape(-1).numpy(force=True) for name, t in columns.items()})
+    if classes is None and prediction.is_discrete and table["upper"].max() < 2**53:
+        table = table.astype({"lower": "Int64", "upper": "Int64"})
     if classes is not None:
         table.insert(0, "class", [classes[at] for at in prediction.probs.argmax(1).tolist()])
     return table

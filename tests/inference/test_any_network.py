@@ -1,5 +1,6 @@
-"""Every method on awkward networks: it fits, predicts and survives saving."""
+"""The contract: every method takes every network, prior and likelihood, or refuses beforehand."""
 
+import copy
 import subprocess
 import sys
 
@@ -7,26 +8,50 @@ import pytest
 import torch
 
 import pyrobnn as pb
-from tests import zoo
-from tests.problems import QUICK, summary
+from pyrobnn.inference import NAMED_METHODS
+from pyrobnn.models.likelihoods import LIKELIHOODS
+from pyrobnn.models.priors import PRIORS
+from tests import compatibility
+from tests.compatibility import METHODS, PAGE, TABLES
+from tests.problems import summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 
 
-@pytest.mark.parametrize("method", [name for name in QUICK if name not in ("nuts", "ensemble")])
-@pytest.mark.parametrize("name", zoo.ZOO)
-def test_a_method_takes_the_network(name, method, tmp_path):
-    net, x = zoo.build(name, rows=12, dtype=torch.float32)
-    shape = zoo.SHAPED.get(name, (3,))
-    likelihood = pb.Categorical() if shape else pb.Gaussian()
-    y = torch.randint(3, (12, *shape[1:])) if shape else torch.randn(12)
-    post = pb.fit(pb.BNN(net, likelihood=likelihood), (x, y), QUICK[method])
-    post.save(tmp_path / "post.safetensors")
-    loaded = pb.load(tmp_path / "post.safetensors", zoo.build(name, seed=1)[0])
-    prediction = post.predict(x, num_samples=4)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("table", "row"), [(t, row) for t, rows in TABLES.items() for row in rows])
+def test_a_cell_fits_predicts_and_reloads_or_is_refused(table, row, method, tmp_path, monkeypatch):
+    case = compatibility.case(table, row)
+    (x, y), model, refusal = case.data, case.model(method), case.refusal(method)
+    if refusal:
+        monkeypatch.setattr(type(METHODS[method]), "run", None)
+        with pytest.raises(pb.IncompatibleError) as caught:
+            pb.fit(model, case.data, METHODS[method])
+        assert str(caught.value) == refusal
+        return
+    # NUTS would first take a long way to the mode, which MAP's cell covers.
+    post = pb.fit(model, case.data, METHODS[method], pretrained=method == "nuts")
+    prediction = post.predict(x, num_samples=2)
     assert prediction.log_prob(y).isfinite().all()
-    assert torch.allclose(summary(loaded.predict(x, num_samples=4)), summary(prediction), atol=1e-6)
-    net.load_state_dict(post.weights(1)[0])
+    assert summary(prediction).dtype == model.network.dtype
+
+    fresh = copy.deepcopy(case.net)
+    for weight in fresh.parameters():
+        weight.detach().normal_()
+    post.save(tmp_path / "post.safetensors")
+    loaded = pb.load(tmp_path / "post.safetensors", fresh, likelihood=case.likelihood)
+    torch.testing.assert_close(summary(loaded.predict(x, num_samples=2)), summary(prediction))
+    fresh.load_state_dict(loaded.weights(1)[0])
+    for name, weight in case.net.named_parameters():
+        assert weight.requires_grad or fresh.get_parameter(name).equal(weight)
+
+
+def test_the_compatibility_page_is_current_and_complete():
+    text = PAGE.read_text(encoding="utf-8")
+    assert text == compatibility.page(), "Run `python -m tests.compatibility`."
+    assert [
+        name for name in (*PRIORS, *LIKELIHOODS, *NAMED_METHODS) if f"`{name}" not in text
+    ] == []
 
 
 IMAGE_TO_IMAGE = """

@@ -54,9 +54,12 @@ def _quadrature(distribution: Any) -> tuple[Tensor, Tensor]:
     steps = torch.linspace(-_REACH, _REACH, _NODES + 1).to(mean).reshape(-1, *[1] * mean.ndim)
     if distribution.support.is_discrete:
         low = getattr(distribution.support, "lower_bound", -math.inf)
-        edges = (mean + scale.clamp_min(1) * steps.sinh()).round().clamp_min(low)
-        widths = edges.diff(dim=0)
-        nodes, log_widths = edges[:-1] + (widths / 2).floor(), widths.log()
+        scale = scale.clamp_min(1)
+        first = ((low - mean) / scale).asinh().clamp_min(-_REACH)
+        steps = torch.lerp(first, steps[-1], (steps / _REACH + 1) / 2)
+        edges = (mean + scale * steps.sinh()).round()
+        widths = edges.diff(dim=0)  # runs of whole numbers, each scored at its middle
+        nodes, log_widths = edges[:-1] + (widths - 1).clamp_min(0) / 2, widths.log()
     else:
         move, middles = transform_to(distribution.support), (steps[1:] + steps[:-1]) / 2
         center = move.inv(mean)

@@ -65,6 +65,7 @@ def _distribution_fault(likelihood: Likelihood, output: Tensor, y: Tensor) -> st
             f"gives rows of shape {tuple(found.batch_shape[1:])} where {shape} are expected; "
             f"define `target_shape` to say so"
         )
+    likelihood.check(output, y)
     y = likelihood.align(output, y)
     expected = found.log_prob(y)
     if not torch.allclose(likelihood.log_prob(output, y, values), expected, 1e-3, 1e-4, True):
