@@ -29,6 +29,14 @@ def _reading(text: str, metavar: str) -> Any:
 TableFile = Annotated[Path, Argument(help="CSV, TSV, xlsx or Parquet; may be gzipped.")]
 Target = Annotated[str, Option(help="The column to predict.", metavar="COL")]
 ModelFile = Annotated[Path | None, Option(help="A model's TOML file.", show_default="an MLP")]
+LikelihoodName = Annotated[
+    str | None,
+    Option(
+        help="gaussian, heteroscedastic, student-t, poisson, categorical or bernoulli.",
+        metavar="NAME",
+        show_default="gaussian or categorical",
+    ),
+]
 Methods = Annotated[
     list[str] | None,
     Option(
@@ -75,6 +83,7 @@ def compare(
     table: TableFile,
     target: Target,
     model: ModelFile = None,
+    likelihood: LikelihoodName = None,
     method: Methods = None,
     out: Folder = None,
     test_fraction: Annotated[float, Option(help="The share of rows to test on.")] = 0.2,
@@ -100,7 +109,12 @@ def compare(
         **_table_options(context),
     )
     fitting = commands.Fitting(
-        model=model, methods=method or (), seed=seed, workers=workers, device=device
+        model=model,
+        likelihood=likelihood,
+        methods=method or (),
+        seed=seed,
+        workers=workers,
+        device=device,
     )
     _finish(commands.compare(data, fitting, out or Path("out", data.name)))
 
@@ -112,6 +126,7 @@ def fit(
     target: Target,
     out: Annotated[Path, Option(help="The posterior's file.", metavar="FILE")],
     model: ModelFile = None,
+    likelihood: LikelihoodName = None,
     method: Annotated[
         list[str] | None,
         Option(help="A method's name or TOML file.", metavar="NAME_OR_FILE", show_default="chosen"),
@@ -133,7 +148,12 @@ def fit(
 
     data = Data(source=str(table.absolute()), target=target, **_table_options(context))
     fitting = commands.Fitting(
-        model=model, methods=method or (), seed=seed, workers=workers, device=device
+        model=model,
+        likelihood=likelihood,
+        methods=method or (),
+        seed=seed,
+        workers=workers,
+        device=device,
     )
     commands.fit_table(data, fitting, out)
 

@@ -66,6 +66,22 @@ def test_classes_come_back_under_their_labels(cli):
     assert ((rows["p_South"] > rows["p_=North"]) == (rows["class"] == "South")).all()
 
 
+def test_a_likelihood_sets_the_task_the_outputs_and_the_units(cli, tmp_path):
+    table = pd.read_csv("houses.csv").assign(visits=np.arange(120) % 4)
+    table.to_csv("visits.csv", index=False)
+    cli("fit visits.csv --target visits --likelihood poisson --method quick.toml --out p.st")
+    rows = pd.read_csv(io.StringIO(cli("predict p.st visits.csv").out))
+    assert rows["upper"].dtype == int and (rows["lower"] >= 0).all()
+    assert np.allclose(rows["aleatoric_std"] ** 2, rows["mean"])
+    refused = cli("fit visits.csv --target size --likelihood poisson --out p.st", 2)
+    assert "in line 2, but Poisson needs counts" in refused.err
+
+    (tmp_path / "loud.toml").write_text('likelihood = { type = "Heteroscedastic", scale = 2000 }')
+    cli("fit houses.csv --target price --model loud.toml --method quick.toml --out p.st")
+    noise = pd.read_csv(io.StringIO(cli("predict p.st houses.csv").out))["aleatoric_std"]
+    assert noise.nunique() > 1 and noise.between(1000, 8000).all()
+
+
 def test_compare_ranks_and_keeps_what_did_not_fail(cli, tmp_path, monkeypatch):
     def fit(model, data, method, **options):
         if method.name == "vi":

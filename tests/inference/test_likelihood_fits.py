@@ -7,11 +7,12 @@ import torch
 from scipy import stats
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, default_collate
 
 import pyrobnn as pb
 from pyrobnn.diagnostics.scores import score
 from tests.likelihoods import NegativeBinomial, case, counts
-from tests.problems import QUICK, regression, small_net
+from tests.problems import QUICK, regression, small_net, summary
 from tests.zoo import Wired
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
@@ -144,6 +145,23 @@ def test_ignored_positions_are_as_good_as_absent(method):
         first, second = map(pb.diagnostics.evaluate, posts, (padded, plain))
         assert first.pop("nll") * 20 == pytest.approx(second.pop("nll") * len(plain[1]), rel=0.01)
         assert first == pytest.approx(second, abs=0.01)
+
+
+def test_batches_of_unequal_length_keep_means_and_noise_terms_apart():
+    net, likelihood = nn.Linear(3, 2), pb.Heteroscedastic()
+    rows = [(torch.randn(length, 3), torch.randn(length)) for length in (2, 5, 3)]
+
+    def cut_to_shortest(batch):
+        length = min(len(y) for _, y in batch)
+        return default_collate([(x[:length], y[:length]) for x, y in batch])
+
+    loader = DataLoader(rows, collate_fn=cut_to_shortest)
+    post = pb.fit(pb.BNN(net, likelihood=likelihood), loader, pb.MAP(), pretrained=True)
+    whole = tuple(map(torch.cat, zip(*rows, strict=True)))
+    expected = pb.fit(pb.BNN(net, likelihood=likelihood), whole, pb.MAP(), pretrained=True)
+    assert torch.allclose(
+        summary(post.predict(whole[0][None])), summary(expected.predict(whole[0]))
+    )
 
 
 def test_predict_names_the_row_of_an_id_out_of_range():

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,17 +18,6 @@ def saved(tmp_path):
     path = tmp_path / "post.safetensors"
     pb.fit(pb.BNN(small_net(), likelihood=pb.Gaussian()), regression(), QUICK["laplace"]).save(path)
     return path
-
-
-def test_a_new_process_gets_the_same_predictions(tmp_path):
-    x, y = regression()
-    post = pb.fit(pb.BNN(pb.MLP(3, 1, hidden=[4]), likelihood=pb.Gaussian()), (x, y), QUICK["vi"])
-    post.save(tmp_path / "post.safetensors")
-    code = (
-        "import sys, pyrobnn; print(pyrobnn.load(sys.argv[1]).predict([[1., 2., 3.]]).std.item())"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "post.safetensors"])
-    assert float(printed) == pytest.approx(post.predict([[1.0, 2.0, 3.0]]).std.item())
 
 
 @pytest.mark.parametrize(

@@ -216,7 +216,12 @@ def score(model: BNN, weights: Values, rows: Rows, batch_size: int) -> tuple[flo
         outputs.append(output)
         targets.append(likelihood.align(output, y))
     same = all(output.shape[1:] == outputs[0].shape[1:] for output in outputs)
-    flat = [torch.cat([p if same else p.flatten() for p in parts]) for parts in (outputs, targets)]
+    widths = [{p.shape[-1] for p in parts} for parts in (outputs, targets)]
+    kept = [found.pop() if len(found) == 1 else 1 for found in widths]  # means and noise terms
+    flat = [
+        torch.cat([p if same else p.reshape(-1, 1, width) for p in parts])
+        for parts, width in zip((outputs, targets), kept, strict=True)
+    ]
     own = likelihood.initialize(*flat)
     total = sum(
         likelihood.log_prob(*pair, own).sum() for pair in zip(outputs, targets, strict=True)
