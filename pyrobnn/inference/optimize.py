@@ -56,7 +56,7 @@ def adam(
     with progress_bar(label, steps) as advance:
         advance(loop.done)
         for step in range(loop.done + 1, steps + 1):
-            tensors = [parameters], [gradient(step)], [mean], [square], [], [count.fill_(step)]
+            tensors: Any = [parameters], [gradient(step)], [mean], [square], [], [count.fill_(step)]
             rate = lr * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
             torch._fused_adam_(*tensors, lr=rate, **_ADAM)
             if step % 32 == 0:  # keep what has no gradient out of the slow subnormal numbers

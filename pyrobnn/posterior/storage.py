@@ -18,6 +18,7 @@ from pyrobnn.models.likelihoods import LIKELIHOODS
 from pyrobnn.models.plan import Priors
 from pyrobnn.models.priors import PRIORS
 from pyrobnn.network import Network, find_blocks
+from pyrobnn.network.factored import factor_names
 from pyrobnn.posterior import architecture
 from pyrobnn.posterior.base import Posterior, Values
 from pyrobnn.posterior.correlated import CorrelatedPosterior
@@ -116,7 +117,12 @@ def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
         "target_shape": posterior.target_shape,
         "has_chains": posterior.has_chains,
     }
-    tensors = _nest("network", architecture.tensors_of(model.network.module))
+    network = architecture.tensors_of(model.network.module)
+    if isinstance(posterior, MeanFieldPosterior | CorrelatedPosterior):
+        # The product of the factors' means would be many times the size of the posterior.
+        products = [b for b in model.plan if f"loc/{factor_names(b.weight)[0]}" in own]
+        header["products"] = {block.weight: network.pop(block.weight).shape for block in products}
+    tensors = _nest("network", network)
     tensors |= _nest("attributes", architecture.attributes_of(model.network.module))
     return header, tensors | _nest("state", own) | _nest("sample_stats", posterior.sample_stats)
 
@@ -161,10 +167,15 @@ def _unpack(
         )
     else:
         own, attributes = (_within(folder, tensors, device) for folder in ("network", "attributes"))
+        products = header.get("products", {})
+        for name, shape in products.items():
+            own[name] = tensors[f"state/loc/{factor_names(name)[0]}"].new_zeros(shape).to(device)
         model = _model(
             header, architecture.restore(header["network"], own, attributes, net), classes
         )
         posterior = _form(header, model, _within("state", tensors))
+        if products:
+            posterior.model = model.with_weights(posterior.start(0))
         posterior.has_chains = header["has_chains"]
         posterior.sample_stats = _within("sample_stats", tensors)
     record = header["record"]

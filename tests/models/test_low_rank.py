@@ -253,6 +253,25 @@ def test_fit_save_load_and_go_on(prior, method, tmp_path, monkeypatch):
     torch.testing.assert_close(again.start(0), post.start(0))
 
 
+def test_a_file_holds_the_factors_without_their_product(tmp_path):
+    net, path = nn.Linear(200, 200), tmp_path / "post.safetensors"
+    post = pb.fit(bnn(net, pb.LowRank(2)), (torch.ones(2, 200),) * 2, pb.VI(epochs=1))
+    post.save(path)
+    assert path.stat().st_size < 200 * 200
+    torch.testing.assert_close(pb.load(path, net).model.network.weights, post.start(0))
+
+
+def test_map_takes_the_noise_from_the_truncated_network():
+    net, x = nn.Linear(4, 4), torch.randn(50, 4)
+    y = net(x).detach()
+    model = pb.BNN(net, pb.LowRank(1), likelihood=pb.Gaussian())
+    post = pb.fit(model, (x, y), pb.MAP(), pretrained=True)
+    found = post.predict(x)
+    error = (found.mean - y).square().mean(0).sqrt()
+    torch.testing.assert_close(found.aleatoric_std[0], error, rtol=0.1, atol=0)
+    assert "moved to fit the prior: weight." in repr(post)
+
+
 @pytest.mark.parametrize("prior", ["low rank", "mixture", "rank one"])
 def test_laplace_refuses(prior):
     with pytest.raises(pb.IncompatibleError, match=r"(LowRank|ScaleMixture|RankOne).*VI\(\)"):

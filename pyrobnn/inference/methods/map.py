@@ -120,12 +120,16 @@ class MAP(Method):
                 "be held out here. Pass them as valid=."
             )
         if problem.pretrained:
-            _, own = score(model, weights, problem.valid or problem.rows, problem.pass_size())
+            sites = model.initialize(weights)
+            nearest = model.weights(sites)  # a low rank or a bounded support moves them
+            moved = [n for n, w in nearest.items() if (w - weights[n]).norm() > 1e-4 * w.norm()]
             note = "The network's weights were taken as they are."
+            if moved:
+                note = f"The network's weights were moved to fit the prior: {', '.join(moved)}."
+            weights |= nearest
+            _, own = score(model, weights, problem.valid or problem.rows, problem.pass_size())
             method = self._scaled(problem, weights, problem.valid)
-            return method._posterior(
-                problem, model.initialize(weights) | own, 0, [note], problem.valid is not None
-            )
+            return method._posterior(problem, sites | own, 0, [note], problem.valid is not None)
 
         problem = replace(problem, model=model.with_weights(weights))
         target = problem.target(points=True)
