@@ -12,13 +12,14 @@ from pyrobnn.inference.costs import nominal_seconds, slowness
 from pyrobnn.inference.limits import total_memory
 from pyrobnn.inference.methods import MAP, PXSGHMC, SGHMC, VI, Ensemble, Laplace, Method
 from pyrobnn.inference.problem import Problem
-from pyrobnn.models import Frozen, LowRank, RankOne, ScaleMixture
+from pyrobnn.models import Frozen, Isotropic, LowRank, RankOne, ScaleMixture
 
 _SECONDS = 20.0  # nominal ones, without a time budget
 _FEWEST_STEPS, _USUAL_STEPS = 4000, 10_000  # of a chain, with its warm-up
 _FEWEST_CHAINS, _MOST_CHAINS, _DRAWS = 4, 16, 400
 _USUAL_MEMBERS, _MOST_MEMBERS = 5, 10
 _LONGEST = 3  # times the usual epochs, however large the budget
+_FULL_WEIGHTS = 600  # beyond these, tuning a full curvature takes longer than training a member
 _TUNING_SECONDS = 1.0  # nominal; what Laplace spends beside its passes over the data
 
 
@@ -52,11 +53,15 @@ class _Planner:
         gaussian, sampler = _accepts(Laplace(), problem), self._full_batch_sampler()
         if gaussian and problem.pretrained:
             return Laplace(), "Laplace, because the network is already trained"
-        if sampler is not None and not (gaussian and checks.batch_norm_warnings(model)):
+        if gaussian and checks.batch_norm_warnings(model):
+            return self._laplace("samplers cannot train batch statistics")
+        if gaussian and self._is_open_classifier():
+            return self._laplace("it tunes the scales that set a classifier's confidence")
+        if sampler is not None:
             chains = f"{type(sampler).__name__} with {sampler.num_chains} chains"
             return sampler, f"{chains}, because the problem is small enough for full batches"
         if gaussian:
-            return self._laplace()
+            return self._laplace("the problem is too large to sample quickly")
         reason = "because the problem is large and Laplace cannot treat these priors"
         for guide in ("singular", "mean_field"):
             if _accepts(VI(guide=guide), problem) and self._suits_vi():
@@ -64,6 +69,11 @@ class _Planner:
         steps = self.seconds / nominal_seconds(problem, problem.batch_size(None), 2)
         sizes = self._sampler_sizes(2, steps, 30) if self.strict else {}
         return self._sampler()(**sizes), f"{self._sampler().__name__}, {reason}"
+
+    def _is_open_classifier(self) -> bool:
+        model = self.problem.model
+        priors = (model.plan[block] for block in model.random_blocks())
+        return model.likelihood.task == "classification" and all(p == Isotropic() for p in priors)
 
     def _suits_vi(self) -> bool:
         """Tell whether the priors are those made for VI: low rank, rank one or a scale mixture."""
@@ -98,7 +108,7 @@ class _Planner:
         sizes = {"num_samples": draws, "warmup_steps": draws, "steps_per_sample": spacing}
         return {"num_chains": chains, **sizes}
 
-    def _laplace(self) -> tuple[Method, str]:
+    def _laplace(self, reason: str) -> tuple[Method, str]:
         """Size one Laplace fit, and then as many more as there is time for."""
         problem, (usual, epoch) = self.problem, self._usual_training()
         # Exact curvature takes about half an epoch for each output, and there are two passes.
@@ -111,11 +121,15 @@ class _Planner:
         if self.strict:
             affordable = (self.seconds / size - fixed) / (1.25 * epoch)
             epochs = max(1, min(int(affordable), _LONGEST * usual))
-        one = Laplace(mc_samples=1 if sampled else None, training=MAP(epochs=epochs))
-        reason = "because sampling would be slow or unsuitable here"
+        weights = sum(block.size for block in problem.model.random_blocks())
+        one = Laplace(
+            structure="kron" if size > 1 and weights > _FULL_WEIGHTS else "auto",
+            mc_samples=1 if sampled else None,
+            training=MAP(epochs=epochs),
+        )
         if size == 1:
-            return one, f"Laplace, {reason}"
-        return Ensemble(method=one, size=size), f"an ensemble of {size} Laplace fits, {reason}"
+            return one, f"Laplace, because {reason}"
+        return Ensemble(method=one, size=size), f"an ensemble of {size} Laplace fits, because {reason}"
 
     def _most_members(self) -> int:
         """Return 1 where members would all be alike, and else what time and memory suggest."""

@@ -7,7 +7,7 @@ from torch import nn
 import pyrobnn as pb
 from pyrobnn.inference import choice, costs
 from pyrobnn.inference.methods import Method
-from tests.problems import regression, small_net, summary
+from tests.problems import classification, regression, small_net, summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 
@@ -26,11 +26,12 @@ def picked(monkeypatch):
     monkeypatch.setattr("pyrobnn.inference.fitting.choose", stop)
     monkeypatch.setattr(choice, "slowness", lambda problem: 1.0)
 
-    def call(rows, hidden=(50,), prior=None, net=None, **options):
+    def call(rows, hidden=(50,), prior=None, net=None, classify=False, **options):
         net = net or pb.MLP(3, 1, hidden=hidden)
-        model = pb.BNN(net, prior or pb.Isotropic(), likelihood=pb.Gaussian())
+        likelihood = pb.Bernoulli() if classify else pb.Gaussian()
+        model = pb.BNN(net, prior or pb.Isotropic(), likelihood=likelihood)
         with pytest.raises(Picked) as caught:
-            pb.fit(model, regression(rows), **options)
+            pb.fit(model, classification(rows, 2) if classify else regression(rows), **options)
         method, call.problem = caught.value.args
         assert isinstance(method, Method)
         method.check(call.problem.model)
@@ -59,6 +60,8 @@ def test_the_priors_and_the_start_decide(picked):
     assert type(picked(20_000, prior=pb.Hierarchical())) is pb.SGHMC
     assert picked(20_000, (200, 200), pb.LowRank(4)).guide == "singular"
     assert type(picked(20_000, prior={"output": pb.Isotropic(), "*": pb.Frozen()})) is pb.Laplace
+    assert isinstance(picked(100, classify=True).method, pb.Laplace)
+    assert type(picked(100, prior=pb.Isotropic(1.0), classify=True)) is pb.SGHMC
     normed = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 1))
     assert not isinstance(picked(100, net=normed), pb.SGHMC)
 
