@@ -4,6 +4,7 @@ Two NUTS runs differ by Monte Carlo error alone, so their gap is the yardstick.
 """
 
 import argparse
+from pathlib import Path
 
 import torch
 from timing import print_table
@@ -14,18 +15,27 @@ import pyrobnn as pb
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    workers = parser.parse_args().workers
+    parser.add_argument("--checkpoints", type=Path, help="A folder to keep the progress in.")
+    options = parser.parse_args()
     torch.manual_seed(0)
     x = torch.cat([torch.rand(20, 1) - 1.5, torch.rand(20, 1) + 0.5])
     y = (2 * x[:, 0]).sin() + 0.15 * torch.randn(40)
     model = pb.BNN(pb.MLP(1, 1, hidden=[8], activation="tanh"), likelihood=pb.Gaussian())
     grid = torch.linspace(-2.5, 2.5, 101)[:, None]
-    nuts = pb.NUTS(num_chains=4, num_samples=300, warmup_steps=150, max_tree_depth=7)
+    nuts = pb.NUTS(num_chains=4, num_samples=200, warmup_steps=100, max_tree_depth=7)
     sghmc = pb.SGHMC(num_chains=4, num_samples=500, steps_per_sample=200)
+    keep = options.checkpoints
+    runs = {"first": (nuts, 0), "A second NUTS run": (nuts, 1), "SGHMC": (sghmc, 0)}
     posts = {
-        "first": pb.fit(model, (x, y), nuts, seed=0, workers=workers),
-        "A second NUTS run": pb.fit(model, (x, y), nuts, seed=1, workers=workers),
-        "SGHMC": pb.fit(model, (x, y), sghmc),
+        name: pb.fit(
+            model,
+            (x, y),
+            method,
+            seed=seed,
+            workers=options.workers,
+            checkpoint=keep and keep / name,
+        )
+        for name, (method, seed) in runs.items()
     }
     predictions = {name: post.predict(grid) for name, post in posts.items()}
     first, rows = predictions.pop("first"), []

@@ -129,7 +129,9 @@ class _Planner:
         )
         if size == 1:
             return one, f"Laplace, because {reason}"
-        return Ensemble(method=one, size=size), f"an ensemble of {size} Laplace fits, because {reason}"
+        return Ensemble(
+            method=one, size=size
+        ), f"an ensemble of {size} Laplace fits, because {reason}"
 
     def _most_members(self) -> int:
         """Return 1 where members would all be alike, and else what time and memory suggest."""

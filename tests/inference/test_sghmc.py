@@ -199,3 +199,26 @@ def test_warm_starts_put_every_chain_at_the_given_weights():
     assert torch.allclose(
         weight_and_bias(kept.draws), weight_and_bias(model.network.weights), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("step_size", [None, 0.02])
+def test_a_chain_that_is_thrown_out_leaves_no_wild_draw_in_silence(
+    batch_size, step_size, monkeypatch
+):
+    advance = pb.inference.SGHMCKernel.advance
+
+    def kicked(kernel):
+        if kernel.steps == 300:
+            kernel.momentum[0] += 18
+        advance(kernel)
+
+    monkeypatch.setattr(pb.inference.SGHMCKernel, "advance", kicked)
+    sizes = {"num_chains": 2, "num_samples": 60, "warmup_steps": 100, "steps_per_sample": 2}
+    method = pb.SGHMC(step_size=step_size, batch_size=batch_size, **sizes)
+    with pytest.warns(pb.PyroBNNWarning) as caught:
+        post = pb.fit(linear_model(), (X, Y), method)
+    assert any(("wild" if step_size else "blew up") in str(one.message) for one in caught)
+    assert post.sample_stats["diverging"].nonzero().tolist() == [[0, 50]]
+    if step_size is None:
+        assert (weight_and_bias(post.draws) - MEAN).abs().max() < 1.5

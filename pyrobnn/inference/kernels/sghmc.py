@@ -50,7 +50,7 @@ class SGHMCKernel(MCMCKernel):
     resumable: tuple[str, ...] = (
         *("position", "momentum", "steps", "finders", "_gradients", "_noise", "_coefficients"),
         *("_step_sizes", "_caution", "_next_tuning", "_lowest_noise"),
-        *("_safe_position", "_safe_potential"),
+        *("_safe_position", "_safe_potential", "_energies"),
     )
 
     def __init__(
@@ -139,6 +139,7 @@ class SGHMCKernel(MCMCKernel):
         self._minibatches = self.batch_size is not None and self.batch_size < target.num_data
         self._safe_position: Tensor = self.position.clone()
         self._safe_potential: Tensor | None = None
+        self._energies = position.new_full((2, len(position)), math.inf)
 
     def advance(self) -> None:
         """Take the steps up to the next draw, which is then `position`, and fill in `stats`."""
@@ -267,6 +268,11 @@ class SGHMCKernel(MCMCKernel):
         room = (self.position.shape[1] + self.target.num_data + 10) * max(self.temperature, 1)
         limit = safe + (10 if self.step_size is None else 100) * (room + safe.abs())
         bad = ~((potential <= limit) & self.position.sum(1).isfinite())
+        flung = self._was_flung(potential)
+        if self.step_size is None:
+            bad |= flung
+        else:
+            self._diverged |= flung.cpu()
         for chain in bad.nonzero().flatten().tolist():
             if self.step_size is not None or self._caution[chain] < 0.7**_MAX_RESTARTS:
                 raise self._divergence(chain)
@@ -276,9 +282,26 @@ class SGHMCKernel(MCMCKernel):
             self._diverged[chain] = True
             self._set_coefficients()
         potential = safe.where(bad, potential)
+        self._energies = torch.stack([potential, self.momentum.square().sum(1) / 2])
         if self.step_size is None:
             self._safe_position, self._safe_potential = self.position.clone(), potential
         return potential
+
+    def _was_flung(self, potential: Tensor) -> Tensor:
+        """Mark the chains that gained more energy since the last check than heat can give.
+
+        A chain that strays where ε is unstable is thrown out, and friction brings it back in time.
+        Its draws until then are finite but wild. A noisy potential hides that, but not the
+        momentum.
+        """
+        if self.steps < max(self._warmup / 2, 200):
+            return torch.zeros_like(potential, dtype=torch.bool)
+        size, (before, moving) = self.position.shape[1], self._energies
+        heat = (size + 10 * math.sqrt(size) + 25) * max(self.temperature, 0.1)
+        kinetic = self.momentum.square().sum(1) / 2
+        if self.finders[0].noisy:
+            return kinetic > 3 * moving + heat
+        return potential + kinetic > before + moving + heat
 
     def _divergence(self, chain: int) -> DivergenceError:
         advice = "Check that inputs and targets are near unit scale and that the model is finite."

@@ -24,14 +24,14 @@ class StepSizeFinder:
     second for minibatches and for models with few weights.
     """
 
-    resumable = ("_batches", "_generator", "_direction", "_exact", "_noisy", "evaluations")
+    resumable = ("_batches", "_generator", "_direction", "_exact", "noisy", "evaluations")
 
     def __init__(self, target: Target, batch_size: int | None, seed: int, like: Tensor) -> None:
         self._target = target
         self._batches = target.batches(batch_size, seeds.generator(seed, "curvature batches"))
         self._generator = seeds.generator(seed, "curvature probes", device=like.device)
         self._direction: Tensor | None = None
-        self._exact = self._noisy = True
+        self._exact = self.noisy = True
         self._minibatches = batch_size is not None and batch_size < target.num_data
         self.evaluations = 0
 
@@ -57,10 +57,10 @@ class StepSizeFinder:
         signs = torch.empty_like(position).bernoulli_(generator=self._generator) * 2 - 1
         trace = max(float(signs @ multiply(signs)), top)
         others = [
-            self._gradient(position, next(self._batches)) for _ in range(3 if self._noisy else 0)
+            self._gradient(position, next(self._batches)) for _ in range(3 if self.noisy else 0)
         ]
         variance = float(torch.stack([gradient, *others]).var(0).sum()) if others else 0.0
-        self._noisy = self._minibatches or variance > 1e-8 * float(gradient.square().sum())
+        self.noisy = self._minibatches or variance > 1e-8 * float(gradient.square().sum())
         # Beyond one direction a row, the data leave weights to the prior, where nothing heats up.
         allowed = _EXCESS * min(len(position), max(self._target.num_data, 100))
         if falling:

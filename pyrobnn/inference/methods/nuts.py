@@ -119,7 +119,8 @@ class _Chain:
     resumable = ("position", "steps", "_step_size", "_inverse_mass")
 
     def __init__(self, target: DirectTarget, position: Tensor, max_tree_depth: int) -> None:
-        self._target, self._batch, self._depth = target, target.rows.tensors(), max_tree_depth
+        self._target, self._depth, self._buffer = target, max_tree_depth, position.clone()
+        self._gradients = target.gradients(self._buffer[None], None, [torch.Generator()])
         self.position, self.steps = position, 0
         self._step_size, self._inverse_mass = 1.0, torch.ones_like(position)
         self._settled: Any = None
@@ -150,8 +151,7 @@ class _Chain:
             self.steps = before  # so that the count does not depend on where a run was resumed
         divergences = len(self._settled._divergences)
         self.position = self._settled.sample({"z": self.position})["z"].detach()
-        with torch.no_grad():
-            potential = self._target.potential(self.position, self._batch)
+        potential = self._evaluate(self.position)[0]
         return {
             "lp": -potential[None].cpu(),
             "diverging": torch.tensor([len(self._settled._divergences) > divergences]),
@@ -169,4 +169,23 @@ class _Chain:
 
     def _potential(self, params: Values) -> Tensor:
         self.steps += 1
-        return self._target.potential(params["z"], self._batch)
+        return _Known.apply(params["z"], *self._evaluate(params["z"]))
+
+    @torch.no_grad()
+    def _evaluate(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        self._buffer.copy_(position)
+        gradient = self._gradients()[0].clone()
+        return self._gradients.potential().reshape(()), gradient
+
+
+class _Known(torch.autograd.Function):
+    """Hands Pyro a value and a gradient that the target's hot loop has computed."""
+
+    @staticmethod
+    def forward(context: Any, position: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+        context.gradient = gradient
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        return slope * context.gradient, None, None

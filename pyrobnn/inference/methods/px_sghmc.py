@@ -54,8 +54,8 @@ class PXSGHMC(SGHMC):
             )
         return posterior
 
-    def _warnings(self, stats: Values, stuck: bool) -> list[str]:
-        warnings, kinetic = super()._warnings(stats, stuck), stats["expansion_temperature"]
+    def _warnings(self, stats: Values, stuck: bool, given: bool) -> list[str]:
+        warnings, kinetic = super()._warnings(stats, stuck, given), stats["expansion_temperature"]
         if kinetic.numel() >= 20 and kinetic.mean() > 2 * max(self.temperature, 0.1):
             warnings.append(
                 f"The factors ran at a kinetic temperature of {kinetic.mean():.3g}, not "

@@ -128,7 +128,10 @@ class SGHMC(Method):
             learned={} if self.step_size else {"step_size": step_sizes, "friction": frictions},
             gradient_steps=sum(outcome.gradient_steps for outcome in sample.outcomes),
             notes=sample.notes,
-            warnings=(*sample.warnings, *found._warnings(sample.stats, stuck)),
+            warnings=(
+                *sample.warnings,
+                *found._warnings(sample.stats, stuck, bool(self.step_size)),
+            ),
         )
         return posterior
 
@@ -158,14 +161,20 @@ class SGHMC(Method):
         steps = kernel.steps * len(starts) + sum(finder.evaluations for finder in kernel.finders)
         return _Outcome(kernel.frictions, steps, stuck)
 
-    def _warnings(self, stats: Values, stuck: bool) -> list[str]:
+    def _warnings(self, stats: Values, stuck: bool, given: bool) -> list[str]:
         warnings = []
         if stuck:
             warnings.append(
                 f"A chain hardly moved at step_size={self.step_size:.3g}, so its draws understate "
                 f"the uncertainty. Raise step_size or leave it out, or raise steps_per_sample."
             )
-        if diverged := int(stats["diverging"].sum()):
+        diverged = int(stats["diverging"].sum())
+        if diverged and given:
+            warnings.append(
+                f"Chains were thrown far out {diverged} times at step_size={self.step_size:.3g}, "
+                f"so some draws are wild. Lower step_size, or leave it out."
+            )
+        elif diverged:
             warnings.append(
                 f"Chains blew up {diverged} times after the warm-up and went on from their last "
                 f"state with half the step. Raise warmup_steps."
