@@ -113,9 +113,6 @@ class _Estimator(BaseEstimator):
             Isotropic() if self.prior is None else self.prior,
             likelihood=likelihood,
         )
-        budget: dict[str, Any] = (
-            {} if self.time_budget is None else {"time_budget": self.time_budget}
-        )
         self.posterior_ = fit(
             model,
             (table, y),
@@ -125,7 +122,7 @@ class _Estimator(BaseEstimator):
             progress=False,
             on_interrupt="raise",  # or Ctrl-C would only move a search on to its next fold
             preprocessing=preprocessing,
-            **budget,
+            time_budget=self.time_budget,
         )
 
     def _likelihood(self) -> Likelihood:

@@ -89,6 +89,14 @@ def test_other_likelihoods_get_the_outputs_and_units_they_need(likelihood):
     assert model.fit(x, y).score(x, y) > 0.7
 
 
+def test_with_no_method_fit_chooses_one_within_the_budget():
+    x, y = table(30)
+    model = BNNRegressor(hidden=(3,), time_budget=0.2).fit(x, y)
+    assert "No method was given" in model.posterior_.record.notes[0]
+    with pytest.raises(pb.SettingError, match="time_budget"):
+        model.set_params(time_budget=-1).fit(x, y)
+
+
 def test_own_network_seed_and_dtype():
     x, y = table(20)
     x, state = x[["size"]].astype("float32"), torch.get_rng_state()
