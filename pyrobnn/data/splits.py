@@ -139,7 +139,7 @@ def _split_table(
         raise DataError(f"{data.name} has {len(rows)} rows, too few to both train and test on.")
     pairs = {part: (table.x.iloc[rows], table.y.iloc[rows]) for part, rows in parts.items()}
     if data.has_text:
-        learned = _learn_text(*pairs["train"], table.task, data.max_tokens)
+        learned = _learn_text(*pairs["train"], table.task, data)
         size = words.FIRST_WORD + len(learned.columns[0].categories)
         sizes = {"vocabulary_size": size, "max_tokens": learned.num_features}
     else:
@@ -165,17 +165,17 @@ def _split_table(
     )
 
 
-def _learn_text(x: pd.DataFrame, y: pd.Series, task: str, length: int | None) -> Preprocessing:
+def _learn_text(x: pd.DataFrame, y: pd.Series, task: str, data: Data) -> Preprocessing:
     """Learn the vocabulary of the one column of `x`, and the encoding of the target."""
     name = str(x.columns[0])
     texts = x[name].dropna().astype(str)
     known = words.vocabulary(texts)
     if not known:
         raise DataError(f"No word occurs twice in the training rows of {name!r}; is it text?")
-    length = length or max(len(words.words(text)) for text in texts)
+    length = data.max_tokens or max(len(words.words(text)) for text in texts)
     column = Column(name=name, kind="words", categories=known, max_tokens=length)
     of_target = Preprocessing.learn(np.arange(len(y))[:, None], y, task)
-    return dataclasses.replace(of_target, columns=(column,))
+    return dataclasses.replace(of_target, columns=(column,), fill_gaps=data.missing == "fill")
 
 
 def _split_series(table: Table, apart: np.ndarray, data: Data, split: int) -> Split:

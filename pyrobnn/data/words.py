@@ -27,11 +27,15 @@ def vocabulary(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted((w for w in counts if counts[w] > 1), key=lambda w: (-counts[w], w)))
 
 
-def encode(texts: Sequence[str], known: Sequence[str], length: int) -> np.ndarray:
-    """Number the first `length` words of each text, and pad: int64, (N, length)."""
+def encode(texts: Sequence[object], known: Sequence[str], length: int) -> np.ndarray:
+    """Number the first `length` words of each text, and pad: int64, (N, length).
+
+    A gap, or a text with no word, is one unknown word.
+    """
     numbers = {word: number for number, word in enumerate(known, FIRST_WORD)}
     tokens = np.full((len(texts), length), PADDING, dtype=np.int64)
     for row, text in zip(tokens, texts, strict=True):
-        found = [numbers.get(word, UNKNOWN) for word in words(text)[:length]] or [UNKNOWN]
+        first = words(text)[:length] if isinstance(text, str) else []
+        found = [numbers.get(word, UNKNOWN) for word in first] or [UNKNOWN]
         row[: len(found)] = found
     return tokens

@@ -38,6 +38,16 @@ def test_only_training_sentences_make_the_vocabulary(folder):
     assert len(inputs(split.ood["python-docs"])) > 300
 
 
+def test_a_file_of_texts_with_a_gap_and_another_as_the_ood_set(tmp_path):
+    (tmp_path / "own.csv").write_text("note,y\n" + "so fine,1\nso so,2.5\n,3\n" * 4)
+    (tmp_path / "other.csv").write_text("id,Note\n1,Fine and so on\n2,?!\n")
+    keys = {"target": "y", "text": "note", "missing": "fill", "ood": [str(tmp_path / "other.csv")]}
+    split = load_split(Data(source=str(tmp_path / "own.csv"), max_tokens=3, **keys), 0)
+    inputs, x = split.preprocessing.inputs, split.train[0]
+    assert inputs(split.ood["other"]).tolist() == [[3, 1, 2], [1, 0, 0]]
+    assert inputs(x[x["note"].isna()])[0].tolist() == [1, 0, 0]
+
+
 def test_mistakes_are_named(folder):
     for options, message in [
         ({"source": "sst2", "valid_fraction": 0.1}, "does not apply"),
