@@ -91,7 +91,7 @@ class Rows:
 
     def pass_size(self, in_memory: int | None = None) -> int:
         """Return the batch size for one pass: the loader's, or `in_memory` (all) for tensors."""
-        return (in_memory or len(self)) if self.in_memory else self.batch_size or 256
+        return (in_memory or len(self)) if self.in_memory else self.batch_size or 128
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Yield every row once, in order."""

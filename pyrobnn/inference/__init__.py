@@ -1,23 +1,22 @@
 """Inference: `fit`, its methods, and the Pyro kernels and guides that they run."""
 
+from pyrobnn.inference.adopting import from_draws
 from pyrobnn.inference.fitting import fit
 from pyrobnn.inference.guides.laplace import AutoLaplace
 from pyrobnn.inference.guides.singular import AutoSingular
 from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
 from pyrobnn.inference.kernels.px_sghmc import PXSGHMCKernel
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel
-from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method
+from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method  # noqa: F401
 from pyrobnn.inference.progressive import fit_progressive
 
 __all__ = [
-    "METHODS",
-    "NAMED_METHODS",
     "AutoLaplace",
     "AutoSingular",
     "LaplaceDiffusionKernel",
-    "Method",
     "PXSGHMCKernel",
     "SGHMCKernel",
     "fit",
     "fit_progressive",
+    "from_draws",
 ]

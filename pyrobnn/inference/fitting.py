@@ -1,6 +1,5 @@
 """The one entry point to inference."""
 
-import math
 import numbers
 import os
 import sys
@@ -19,7 +18,7 @@ from pyrobnn.inference.checkpoints.scope import guarded
 from pyrobnn.inference.choice import choose
 from pyrobnn.inference.inheriting import prior_start, trace_provenance
 from pyrobnn.inference.methods import Method
-from pyrobnn.inference.problem import Problem, with_state_of
+from pyrobnn.inference.problem import Problem, target_shape_of, with_state_of
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
@@ -118,7 +117,7 @@ def fit(
             rows=rows,
             valid=valid_rows,
             probe=found,
-            target_shape=_target_shape(model, found.output, next(rows.batches(1))[1]),
+            target_shape=target_shape_of(model, found, rows),
             seed=seed,
             pretrained=pretrained,
             points_trained=pretrained,
@@ -191,11 +190,3 @@ def _check_arguments(
     if init is not None and pretrained:
         raise SettingError("pretrained=True and init= both say where to start; give one.")
     check_count("workers", workers)
-
-
-def _target_shape(model: BNN, output: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:
-    """Predictions are shaped like the targets, so that `mean - y` cannot broadcast by accident."""
-    if model.likelihood.task == "regression":
-        return tuple(y.shape[1:])
-    shape = model.likelihood.target_shape(output)
-    return () if math.prod(shape) == 1 else shape

@@ -1,5 +1,6 @@
 """What a method is given: a model bound to checked data, and how to start."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -71,7 +72,7 @@ class Problem:
 
     def pass_size(self) -> int:
         """Return the batch size for passes over the data whose result does not depend on it."""
-        return self.probe.batch_size if self.rows.in_memory else self.rows.batch_size or _BATCH_SIZE
+        return self.rows.pass_size(self.probe.batch_size)
 
     def target(
         self, *, points: bool = False, held: dict[str, Tensor] | None = None
@@ -140,6 +141,14 @@ class Problem:
         fixed = (Frozen, Point) if self.points_trained else Frozen
         free = (block for block, prior in self.model.plan.items() if not isinstance(prior, fixed))
         return [name for block in free for name in block.shapes]
+
+
+def target_shape_of(model: BNN, found: Probe, rows: Rows) -> tuple[int, ...]:
+    """Predictions are shaped like the targets, so that `mean - y` cannot broadcast by accident."""
+    if model.likelihood.task == "regression":
+        return tuple(next(rows.batches(1))[1].shape[1:])
+    shape = model.likelihood.target_shape(found.output)
+    return () if math.prod(shape) == 1 else shape
 
 
 def with_state_of(model: BNN, init: Posterior, index: int) -> BNN:
