@@ -17,6 +17,7 @@ GAPS = {"", "na", "n/a", "#n/a", "nan", "<na>", "nat", "null", "?", "\\n"}
 # These could name a category, so they are gaps only among numbers and dates.
 _NUMERIC_GAPS = GAPS | {"none", "-", "--", "–", "—", ".", "n.a.", "missing"}
 _NUMERIC_GAPS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+_DAY_COUNTS = 36526, 51136
 _PLAIN = {ord("−"): "-", ord("–"): "-"} | {
     wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)
 }
@@ -51,6 +52,7 @@ def parse(
     """
     found = {name: kinds.get(name) or _kind(sheet.cells[name]) for name in sheet.cells}
     readings = {n: _readings(sheet.cells[n]) for n, kind in found.items() if kind == "number"}
+    _refuse_units(sheet, found)
     proven = {mark for reading in readings.values() for mark in _proven(reading)}
     parsed, with_commas = {}, []
     for name in kinds:
@@ -60,6 +62,11 @@ def parse(
             parsed[name] = _numbers(cells, readings[name][mark], mark)
             if mark == "," and any("," in text for text in readings[name][mark]):
                 with_commas.append(name)
+            if kinds[name] is None and _are_day_counts(parsed[name]):
+                sheet.notes.append(
+                    f"If the numbers in {name!r} are a spreadsheet's day counts, format them as "
+                    f"dates there, so that weeks and seasons are seen."
+                )
         elif found[name] == "date":
             parsed[name] = _dates(cells, dates, sheet.notes)
         else:
@@ -68,6 +75,24 @@ def parse(
     if with_commas:
         sheet.notes.append(f"The comma is the decimal mark in {listing(map(repr, with_commas))}.")
     return pd.DataFrame(parsed, index=sheet.cells.index)
+
+
+def _refuse_units(sheet: Sheet, kinds: Mapping[str, str | None]) -> None:
+    """Raise if the first row has words, and no value, in the columns of numbers."""
+    first = sheet.cells.iloc[0][[name for name, kind in kinds.items() if kind == "number"]]
+    texts = _present(first)
+    values = (_number(text, mark) for text in texts for mark in DECIMALS)
+    if len(first) > 1 and texts and all(value is None for value in values):
+        raise DataError(
+            f"{place(sheet.cells, np.array([True])).capitalize()} seems to hold units or more "
+            f"names ({listing(map(repr, texts))}) rather than values. Delete it."
+        )
+
+
+def _are_day_counts(values: pd.Series) -> bool:
+    """Tell whether numbers could be dates from 2000 to 2039, as a spreadsheet stores them."""
+    present = values.dropna()
+    return present.nunique() > 2 and bool(present.isin(range(*_DAY_COUNTS)).all())
 
 
 def _present(cells: pd.Series) -> list[str]:
@@ -166,8 +191,14 @@ def _dates(cells: pd.Series, order: str | None, notes: list[str]) -> pd.Series:
     dates = pd.to_datetime(cells.map(spelled), format="mixed", errors="coerce", utc=True)
     unread = dates.isna() & cells.isin(texts)
     if unread.any():
+        text = cells[unread].iloc[0]
+        if re.fullmatch(r"[2-6]\d{4}([.,]\d+)?", text):
+            raise DataError(
+                f"{_cite(cells, text)}, which seems to be a spreadsheet's day count. Format the "
+                f"column as dates there, and save it again."
+            )
         raise DataError(
-            f"{_cite(cells, cells[unread].iloc[0])}, which is not a date like the column's "
+            f"{_cite(cells, text)}, which is not a date like the column's "
             f"others. Write it as in 2024-01-31, or pass --category {cells.name!r}."
         )
     return dates.dt.tz_localize(None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from pyrobnn.data.columns import (
     find_column,
     label,
     listing,
+    loose,
     place,
 )
 from pyrobnn.data.provenance import fingerprints
@@ -112,7 +114,15 @@ class Preprocessing:
         for column in self.columns:
             if column.num_features:
                 free = [n for n in names if str(n) == column.name or str(n) not in exact]
-                found[find_column(column.name, [n for n in free if n not in found])] = column
+                free = [n for n in free if n not in found]
+                if not any(loose(name) == loose(column.name) for name in free):
+                    near = difflib.get_close_matches(column.name, [str(n) for n in free], n=1)
+                    raise DataError(
+                        f"The table has no column {column.name!r}, which training used. It has "
+                        f"{listing((repr(str(name)) for name in names), 12)}."
+                        + "".join(f" Did you mean {name!r}?" for name in near)
+                    )
+                found[find_column(column.name, free)] = column
         return found
 
     def inputs(self, x: Any) -> Tensor:

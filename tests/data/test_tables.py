@@ -116,6 +116,8 @@ def test_a_missing_library_is_named(read, monkeypatch, start, library):
         ("a,price\n1,2\n1,5,3\n4,5\n", "Line 3 has 3 cells"),
         ('a,price\n1,2\n"3,4\n5,6\n', "quotation mark from line 3"),
         ("a,price\n1,2\n\n3 kg,4\n5,6\n", "'a' has '3 kg' in line 4"),
+        ("a,b,price\nm²,,$\n1,2,3\n4,5,6\n", "Line 2 seems to hold units"),
+        ("a,price\n2024-01-31,1\n2024-02-01,2\n45324,3\n", "'45324' in line 4.*day count"),
         ("a,price\n1,2\n1e999,4\n", "'1e999' in line 3"),
         ("a,price\n$1,2\n€3,4\n", "mixes currencies"),
         ("a;price\n1,5;2\n2,5;3\n3.5;4\n", "'3.5' in line 4"),
@@ -171,6 +173,11 @@ def test_gaps_are_dropped_or_kept_for_filling(read):
 def test_the_task_is_inferred_and_doubt_is_stated(read, values, task, hint):
     table = read("a,price\n" + "".join(f"1,{value}\n" for value in values) * 2)
     assert table.task == task and ("--task" in table.notes[-1]) == hint
+
+
+def test_numbers_that_could_be_dates_are_pointed_out(read):
+    notes = read("sold,price\n45324,1.5\n45330,45000\n44001,60000\n").notes
+    assert [note.split("'")[1] for note in notes if "day counts" in note] == ["sold"]
 
 
 def test_a_given_task_must_suit_the_target(read):
