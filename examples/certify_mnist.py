@@ -24,4 +24,5 @@ print(prior)
 model = pb.BNN(net, prior, likelihood=pb.Categorical())
 post = pb.fit(model, second, pb.Laplace(training=pb.MAP(epochs=2), mc_samples=1, bound="catoni"))
 print(pb.diagnostics.certify(post, second))
+# Test rows are unseen too, so their certificate holds an estimate of the error that was bounded.
 print(f"Gibbs error on the test set: {pb.diagnostics.certify(post, test).sampled_error:.4f}")

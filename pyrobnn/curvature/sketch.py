@@ -224,7 +224,7 @@ def _alike(parts: Sequence[Jacobian]) -> list[Jacobian]:
 def _length(part: Jacobian) -> int:
     if isinstance(part, Factored):
         return len(part.inputs)
-    return len(part.ids if isinstance(part, Lookup) else part.values)
+    return len(part.ids if isinstance(part, Lookup) else part.dense())
 
 
 def _dense_width(lin: Linearization) -> int:

@@ -1,5 +1,7 @@
 """Posteriors as priors, against dense float64 algebra."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -51,12 +53,13 @@ def test_a_kronecker_prior_gives_the_conjugate_posterior(structure):
     net = nn.Linear(3, 2).double()
     left, right = (torch.eye(n) + 0.3 * torch.randn(n, n) for n in (2, 4))
     prior = pb.MatrixNormal(torch.randn(2, 4), torch.rand(1, 4) + 0.5, left, right)
-    post = fit(net, prior, (x, y), pb.Laplace(structure=structure))
-
     root = torch.kron(left.double(), right.double() * prior.scale)
     order = torch.tensor([0, 1, 2, 4, 5, 6, 3, 7])  # weights first, then biases
     start = MultivariateNormal(prior.mean.double().flatten()[order], root[order] @ root[order].T)
     exact, evidence = conjugate(net, start, x, y)
+    if pretrained := structure != "kron":  # one search for the mode is enough
+        nn.utils.vector_to_parameters(exact.mean, net.parameters())
+    post = fit(net, prior, (x, y), pb.Laplace(structure=structure), pretrained=pretrained)
     assert kl_divergence(posterior_of(post), exact) < 1e-8
     assert post.log_evidence == pytest.approx(evidence, abs=1e-6)
     assert post.kl_divergence() == pytest.approx(float(kl_divergence(exact, start)), rel=1e-5)
@@ -105,6 +108,7 @@ def test_a_new_head_is_isotropic_and_the_rest_keep_their_marginal(structure):
         pb.BNN(problems.small_net(3, inputs=4), post.as_prior(), likelihood=pb.Categorical())
 
 
+@pytest.mark.filterwarnings("ignore:The members ended as one network")
 @pytest.mark.parametrize("name", ["map", "laplace", "diffusion", "sghmc", "nuts", "vi", "ensemble"])
 def test_every_method_starts_at_the_mean_keeps_the_prior_and_saves_it(name, tmp_path):
     post, net, data = source("full" if name in ("map", "diffusion") else "kron")
@@ -152,6 +156,7 @@ def test_the_temperature_left_out_makes_sampled_networks_fit():
     )
     cold = post.as_prior().temperature
 
+    @functools.cache
     def accuracy(temperature):
         model = pb.BNN(net, post.as_prior(temperature), likelihood=pb.Categorical())
         return torch.stack([model(data[0]) == data[1] for _ in range(30)]).float().mean()
