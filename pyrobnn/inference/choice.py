@@ -60,6 +60,9 @@ class _Planner:
         if sampler is not None:
             chains = f"{type(sampler).__name__} with {sampler.num_chains} chains"
             return sampler, f"{chains}, because the problem is small enough for full batches"
+        if gaussian and (size := self._early_stopped_members()) > 1:
+            reason = "the network is too large to sample quickly, and its mode would overfit"
+            return Ensemble(size=size), f"an ensemble of {size} networks, because {reason}"
         if gaussian:
             return self._laplace("the problem is too large to sample quickly")
         reason = "because the problem is large and Laplace cannot treat these priors"
@@ -132,6 +135,19 @@ class _Planner:
         return Ensemble(
             method=one, size=size
         ), f"an ensemble of {size} Laplace fits, because {reason}"
+
+    def _early_stopped_members(self) -> int:
+        """Return how many MAP fits to make if a regression has more weights than targets, or 0.
+
+        Such a mode fits the noise, which the evidence cannot undo. MAP stops on held-out rows.
+        """
+        problem, (usual, epoch) = self.problem, self._usual_training()
+        targets = len(problem.rows) * math.prod(problem.target_shape)
+        weights = sum(block.size for block in problem.model.random_blocks())
+        if problem.model.likelihood.task != "regression" or targets >= weights:
+            return 0
+        affordable = int(self.seconds / (1.2 * usual * epoch))
+        return min(affordable if self.strict else max(affordable, 3), self._most_members())
 
     def _most_members(self) -> int:
         """Return 1 where members would all be alike, and else what time and memory suggest."""

@@ -50,7 +50,8 @@ def test_the_size_decides(picked):
     assert tiny.num_chains > small.num_chains >= 4
     assert (tiny.batch_size, small.batch_size) == (100, 1500)
     assert isinstance(picked(30_000).method, pb.Laplace)
-    assert type(picked(20_000, (512, 512))) is pb.Laplace
+    assert type(picked(2000, (512, 512), classify=True)) is pb.Laplace
+    assert picked(2000, (512, 512)).method == pb.MAP()
 
 
 def test_the_priors_and_the_start_decide(picked):
@@ -74,7 +75,9 @@ def test_chains_fill_a_budget(seconds, picked):
 
 
 def test_a_budget_buys_epochs_and_then_members(picked):
-    short, usual, long = (picked(20_000, (512, 512), time_budget=s) for s in (10, None, 1000))
+    short, usual, long = (
+        picked(20_000, (512, 512), classify=True, time_budget=s) for s in (10, None, 1000)
+    )
     assert short.training.epochs < usual.training.epochs <= long.method.training.epochs
     assert long.size > 5
 
