@@ -13,6 +13,7 @@ from pyrobnn.diagnostics.selective import Errors
 from pyrobnn.errors import DataError, SettingError
 from pyrobnn.posterior import ClassificationPrediction, Posterior
 from pyrobnn.posterior.base import Prediction
+from pyrobnn.seeds import derive
 
 LEVEL = 0.9
 
@@ -168,7 +169,7 @@ def score(
     ranks = as_array(prediction.cdf(y)).reshape(-1)
     if prediction.is_discrete:  # a count's rank is uniform only once it is spread over its step
         steps = ranks - as_array(prediction.cdf(target - 1.0)).reshape(-1)
-        ranks = ranks - steps * np.random.default_rng(0).random(len(ranks))
+        ranks = ranks - steps * np.random.default_rng(derive(0, "ranks")).random(len(ranks))
     return Scores(summary, log_score, doubts, errors, ranks=ranks)
 
 

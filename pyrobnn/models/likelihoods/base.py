@@ -31,10 +31,13 @@ class Likelihood(ABC):
     Attributes:
         standardizes: Whether table preprocessing may shift and scale the targets. That suits noise
             that is added to a mean, and not counts or other targets with a bounded range.
+        steep: Whether the curvature can grow without bound as the output changes. SGHMC then
+            approaches the mode before it samples, and takes shorter steps.
     """
 
     task: ClassVar[Literal["regression", "classification"]] = "regression"
     standardizes: ClassVar[bool] = False
+    steep: ClassVar[bool] = True
     ignore_index: int | None = None
 
     def resolve(self, output: Tensor, y: Tensor | None) -> "Likelihood":

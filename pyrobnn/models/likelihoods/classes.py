@@ -41,6 +41,7 @@ class Categorical(Likelihood):
     class_weights: ClassWeights = None
     ignore_index: int | None = None
     task = "classification"
+    steep = False
 
     def __repr__(self) -> str:
         return _spell(self)
@@ -160,6 +161,7 @@ class Bernoulli(Likelihood):
     _: KW_ONLY
     class_weights: ClassWeights = None
     task = "classification"
+    steep = False
 
     def __repr__(self) -> str:
         return _spell(self)

@@ -34,6 +34,7 @@ class Gaussian(Likelihood):
 
     scale: Scale = None
     standardizes = True
+    steep = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", as_scale(self.scale, "Gaussian"))

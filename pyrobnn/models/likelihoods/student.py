@@ -40,6 +40,7 @@ class StudentT(Likelihood):
     df: float = 4.0
     scale: Scale = None
     standardizes = True
+    steep = False
 
     def __post_init__(self) -> None:
         check_positive("StudentT(df=...)", self.df)
