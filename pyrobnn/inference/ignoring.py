@@ -9,6 +9,7 @@ from torch import Tensor
 from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Batch, Rows
 from pyrobnn.models import BNN, Categorical
+from pyrobnn.models.likelihoods.base import is_counted
 from pyrobnn.network import Network
 
 _LABELS = "ignored labels"  # no keyword argument can have this name
@@ -41,7 +42,7 @@ class _Hiding(Network):
         output, likelihood = super().__call__(weights, own), self._likelihood
         logits = likelihood.logits(output)
         certain = torch.arange(logits.shape[-1], device=logits.device).ne(0) * -_CERTAIN
-        counted = likelihood.align(output, y) != likelihood.ignore_index
+        counted = is_counted(likelihood.align(output, y), likelihood.ignore_index)
         hidden = logits.where(counted.unsqueeze(-1), certain.to(logits))
         return hidden.movedim(-1, likelihood.class_dim or -1)
 

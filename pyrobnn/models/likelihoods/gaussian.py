@@ -50,7 +50,7 @@ class Gaussian(Likelihood):
         return fitted_noise(y - output) if self.scale is None else {}
 
     def holding(self, values: Mapping[str, Tensor]) -> "Gaussian":
-        return replace(self, scale=values[NOISE].tolist()) if NOISE in values else self
+        return replace(self, scale=tuple(values[NOISE].tolist())) if NOISE in values else self
 
     def in_units_of(self, scale: float) -> "Gaussian":
         return self if self.scale is None else replace(self, scale=divided(self.scale, scale))

@@ -68,7 +68,7 @@ class Heteroscedastic(Likelihood):
         return fitted_noise((y - mean) / _factor(term))
 
     def holding(self, values: Mapping[str, Tensor]) -> "Heteroscedastic":
-        return replace(self, scale=values[NOISE].tolist()) if NOISE in values else self
+        return replace(self, scale=tuple(values[NOISE].tolist())) if NOISE in values else self
 
     def in_units_of(self, scale: float) -> "Heteroscedastic":
         return self if self.scale is None else replace(self, scale=divided(self.scale, scale))

@@ -66,7 +66,7 @@ class StudentT(Likelihood):
         return {NOISE: variance.sqrt()}
 
     def holding(self, values: Mapping[str, Tensor]) -> "StudentT":
-        return replace(self, scale=values[NOISE].tolist()) if NOISE in values else self
+        return replace(self, scale=tuple(values[NOISE].tolist())) if NOISE in values else self
 
     def in_units_of(self, scale: float) -> "StudentT":
         return self if self.scale is None else replace(self, scale=divided(self.scale, scale))

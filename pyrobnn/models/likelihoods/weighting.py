@@ -25,7 +25,7 @@ def as_class_weights(given: Any, owner: str, *, by_label: bool = False) -> Class
             f"of the labels, or {BALANCED!r}; not {given!r}."
         )
     if by_label and all(isinstance(part, list | tuple) for part in given):
-        return tuple(as_class_weights(part, owner) for part in given)  # type: ignore[arg-type]
+        return tuple(as_class_weights(part, owner) for part in given)  # type: ignore[return-value]
     for weight in given:
         check_positive(f"Each of {owner}(class_weights=...)", weight)
     return tuple(map(float, given))
