@@ -54,7 +54,7 @@ class Source:
     def _load(self) -> Split:
         return load_split(self.data, self.split, self.folder)
 
-    @functools.lru_cache(maxsize=1)  # noqa: B019
+    @functools.lru_cache(maxsize=2)  # noqa: B019 (the source task's and the target's)
     def _encode(self, name: str, start: str | None, cache: Path) -> Split:
         def encode(x: Tensor) -> Tensor:
             def write(path: Path) -> None:
