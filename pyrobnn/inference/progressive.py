@@ -41,6 +41,7 @@ def fit_progressive(
     valid: Any = None,
     device: torch.device | str | None = None,
     progress: bool = True,
+    on_interrupt: str = "return",
 ) -> ProgressivePosterior:
     """Learn one more task in a column of its own. The earlier tasks do not change at all.
 
@@ -57,7 +58,7 @@ def fit_progressive(
         earlier: What this function returned for the previous task.
         laterals: The dense or conv layers that hear earlier columns; the same for every task.
             Left out, all but the first and the last, or the last if there are only two.
-        seed: As in `fit`, as are `valid`, `device` and `progress`.
+        seed: As in `fit`, as are `valid`, `device`, `progress` and `on_interrupt`.
 
     Returns:
         A posterior that predicts this task. Its `tasks[k]` predicts task k, counting from 0.
@@ -84,7 +85,9 @@ def fit_progressive(
         if valid is not None:
             checks.check_valid(model, valid := model.rows(valid))
             valid = column.rows(_with_laterals(valid, earlier, size, seed)).tensors()
-    posterior = fit(column, data, method, seed=seed, valid=valid, progress=progress)
+    posterior = fit(
+        column, data, method, seed=seed, valid=valid, progress=progress, on_interrupt=on_interrupt
+    )
     if isinstance(posterior, GaussianPosterior) and posterior.predictive.linearized:
         posterior = _sampled(posterior)
     posterior.record = replace(posterior.record, data_digest=digest)

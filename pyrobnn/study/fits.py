@@ -110,20 +110,17 @@ class Fit:
         if self.source.data.augment:
             train = split.augmented(getattr(method, "batch_size", None) or _AUGMENTED_BATCH)
         options: dict[str, Any] = {"seed": self.seed, "valid": valid, "device": self.device}
+        options |= {"progress": False, "on_interrupt": "raise"}
         if self.progressive:
-            posterior: Posterior = fit_progressive(
-                model, train, method, earlier=earlier, progress=False, **options
-            )
+            posterior: Posterior = fit_progressive(model, train, method, earlier=earlier, **options)
         else:
             posterior = fit(
                 model,
                 train,
                 method,
                 pretrained=self.as_trained or self.pretraining is not None,
-                progress=False,
                 preprocessing=split.preprocessing,
                 checkpoint=self._checkpoint,
-                on_interrupt="raise",
                 **options,
             )
         posterior.save(path)

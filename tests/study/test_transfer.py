@@ -9,6 +9,7 @@ import torch
 import pyrobnn as pb
 from pyrobnn.data.declared import Data
 from pyrobnn.data.splits import load_split
+from pyrobnn.inference.kernels.sghmc import SGHMCKernel
 from pyrobnn.study import fits as fitting
 from pyrobnn.study import read_study, run_study, timm_net
 from pyrobnn.study.sources import permuted
@@ -157,6 +158,24 @@ def test_a_progressive_arm_forgets_nothing(run):
     results = run(SEQUENCE.replace(', link = "probit"', "") + "progressive = true")
     assert results.tasks.groupby("task")["nll"].nunique().tolist() == [1, 1, 1]
     assert results.scores["forgetting"].item() == 0 and results.tasks["nll"].nunique() == 3
+
+
+def test_ctrl_c_leaves_no_short_column_in_the_cache(run, monkeypatch):
+    advance, draws = SGHMCKernel.advance, iter(range(1000))
+
+    def interrupted_once(kernel):
+        if next(draws) == 1:
+            raise KeyboardInterrupt
+        advance(kernel)
+
+    monkeypatch.setattr(SGHMCKernel, "advance", interrupted_once)
+    sizes = "num_chains = 1, num_samples = 3, warmup_steps = 0, steps_per_sample = 1"
+    with pytest.raises(KeyboardInterrupt):
+        run(
+            'permutations = 2\nreport = false\ndata = [{ source = "mnist", per_class = 2 }]\n'
+            f'[[methods]]\nmethod = {{ type = "SGHMC", {sizes}, step_size = 1e-4 }}\n'
+            "progressive = true"
+        )
 
 
 def test_each_task_moves_all_channels_of_every_image_alike():
