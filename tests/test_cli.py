@@ -8,6 +8,7 @@ import pytest
 
 from pyrobnn.cli import main
 from pyrobnn.errors import DivergenceError
+from pyrobnn.inference.kernels.sghmc import SGHMCKernel
 from pyrobnn.posterior import load
 from pyrobnn.study import commands
 
@@ -57,6 +58,20 @@ def test_predictions_are_csv_in_the_targets_units(cli, tmp_path):
     filled = pd.read_csv(io.StringIO(cli("predict p.st new.csv --missing fill").out))
     mean_size = pd.read_csv("houses.csv")["size"].mean()
     assert filled["mean"][1] == pytest.approx(1000 * mean_size, abs=1500)
+
+
+def test_ctrl_c_stops_compare_rather_than_rank_a_short_fit(cli, tmp_path, monkeypatch):
+    advance = SGHMCKernel.advance
+
+    def interrupted(kernel):
+        if kernel.steps:
+            raise KeyboardInterrupt
+        advance(kernel)
+
+    monkeypatch.setattr(SGHMCKernel, "advance", interrupted)
+    (tmp_path / "cold.toml").write_text('type = "SGHMC"\nwarmup_steps = 0\nsteps_per_sample = 1')
+    cli("compare houses.csv --target price --method cold.toml --out out", 130)
+    assert not list((tmp_path / "out").iterdir())
 
 
 def test_classes_come_back_under_their_labels(cli):

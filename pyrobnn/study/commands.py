@@ -62,7 +62,7 @@ class Fitting:
         entries = [part for entry in self.methods or default for part in entry.split(",") if part]
         return [read_arm(entry, Path(), "--method") for entry in entries]
 
-    def fit(self, model: Model, arm: Arm | None, split: Split) -> Posterior:
+    def fit(self, model: Model, arm: Arm | None, split: Split, on_interrupt: str) -> Posterior:
         """Fit `arm` to the training rows; with no arm, `fit` picks the method."""
         method = None
         if arm:
@@ -76,6 +76,7 @@ class Fitting:
             workers=self.workers,
             device=self.device,
             preprocessing=split.preprocessing,
+            on_interrupt=on_interrupt,
         )
 
 
@@ -95,7 +96,7 @@ def compare(data: Data, fitting: Fitting, out: Path) -> list[str]:
     for arm in arms:
         saved, exported = out / f"{arm.name}.safetensors", out / f"{arm.name}.nc"
         try:
-            post = fitting.fit(model, arm, split)
+            post = fitting.fit(model, arm, split, "raise")  # a short fit must not be ranked
             post.save(saved)
             draws = diagnostics.to_arviz(post, split.test, max_rows=_EXPORTED, seed=fitting.seed)
             with replacing(exported) as scratch:
@@ -140,7 +141,7 @@ def fit_table(data: Data, fitting: Fitting, out: Path) -> None:
     split = _load(data, model, 0, test=False)
     console.describe(split, data.name)
     out.parent.mkdir(parents=True, exist_ok=True)
-    post = fitting.fit(model, arms[0] if arms else None, split)
+    post = fitting.fit(model, arms[0] if arms else None, split, "return")
     post.save(out)
     for note in post.record.notes:
         console.say(note)
