@@ -120,6 +120,13 @@ def test_a_fit_that_is_stopped_twice_ends_as_if_it_never_was(case, tmp_path):
         assert_same(counted(make(), data(), method, **options)[0], whole)
 
 
+def test_a_finished_chain_that_hardly_moved_resumes(tmp_path):
+    method = replace(SAMPLER, step_size=1e-5)
+    whole = pb.fit(model_of(), regression(), method, checkpoint=tmp_path)
+    assert "hardly moved" in " ".join(whole.record.warnings)
+    assert_same(pb.fit(model_of(), regression(), method, checkpoint=tmp_path), whole)
+
+
 OLD = {
     "px-sghmc": (lambda: model_of(pb.Expanded()), px),
     "vi": (model_of, pb.VI(epochs=20)),

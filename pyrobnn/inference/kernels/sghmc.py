@@ -176,6 +176,11 @@ class SGHMCKernel(MCMCKernel):
             self._divergences.append((self.steps - self._warmup) // length - 1)
 
     @property
+    def step_sizes(self) -> list[float]:
+        """Each chain's present ε."""
+        return list(self._step_sizes)
+
+    @property
     def frictions(self) -> list[float]:
         """Each chain's present γ, for the weights."""
         return [self._decay(step_size) / step_size for step_size in self._step_sizes]

@@ -194,7 +194,7 @@ def _is_stuck(kernel: SGHMCKernel, first: torch.Tensor, draws: int) -> bool:
     for chain, (start, end) in enumerate(zip(first, kernel.position, strict=True)):
         if (end - start).norm() < 0.05 * end.norm():
             top = kernel.finders[chain].top_eigenvalue(end)
-            time = float(kernel.stats["step_size"][chain]) * draws * kernel.steps_per_sample
+            time = kernel.step_sizes[chain] * draws * kernel.steps_per_sample
             # The relaxation time is 1 / sqrt(λ) with little friction, and γ / λ with much.
             if time < 3 * max(1 / math.sqrt(top), kernel.frictions[chain] / top):
                 return True
