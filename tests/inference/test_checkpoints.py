@@ -187,6 +187,31 @@ def test_the_checkpoint_of_another_fit_is_refused(part, change, tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+def test_other_settings_of_a_layer_are_refused(tmp_path):
+    pb.fit(model_of(None, nn.Dropout(0.1)), regression(), short, checkpoint=tmp_path)
+    with pytest.raises(pb.FormatError, match="differs: layer settings"):
+        pb.fit(model_of(None, nn.Dropout(0.5)), regression(), short, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("change", ["one column", "order"])
+def test_every_entry_of_a_dataset_counts_and_so_does_their_order(change, tmp_path):
+    def fit(x, y):
+        torch.manual_seed(0)
+        model = pb.BNN(nn.Linear(64, 1), likelihood=pb.Gaussian())
+        pb.fit(model, DataLoader(list(zip(x, y, strict=True)), 8), short, checkpoint=tmp_path)
+
+    x, y = torch.randn(10, 64), torch.randn(10)
+    fit(x, y)
+    other = (x.flip(0), y.flip(0)) if change == "order" else (x + torch.eye(64)[1], y)
+    with pytest.raises(pb.FormatError, match="differs: data"):
+        fit(*other)
+
+
+def test_a_checkpoint_does_not_change_a_fit_on_augmented_rows(tmp_path):
+    plain = pb.fit(stateful(), as_loader(), short)
+    assert_same(pb.fit(stateful(), as_loader(), short, checkpoint=tmp_path), plain)
+
+
 @pytest.mark.parametrize("fault", ["cut", "flipped", "foreign", "newer", "missing"])
 @pytest.mark.parametrize("pattern", ["fit.*", "*state*", "*draws-0*"])
 def test_a_damaged_checkpoint_raises(fault, pattern, tmp_path):

@@ -7,10 +7,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from pyrobnn import seeds
 from pyrobnn.data.inputs import named_parts
-from pyrobnn.data.rows import Rows, digest
+from pyrobnn.data.rows import Rows
 from pyrobnn.inference.problem import Problem
 from pyrobnn.posterior import MixturePosterior, Posterior
 from pyrobnn.tensor_files import checksum
@@ -23,6 +24,7 @@ def identity(problem: Problem, method: object) -> dict[str, str]:
     model, module = problem.model, problem.model.network.module
     parts = {
         "network": [(name, type(layer).__name__) for name, layer in module.named_modules()],
+        "layer settings": [_settings(layer) for layer in module.modules()],
         "starting weights": {**dict(module.named_parameters()), **dict(module.named_buffers())},
         "priors": [(block.name, prior) for block, prior in model.plan.items()],
         "likelihood": model.likelihood,
@@ -38,11 +40,18 @@ def identity(problem: Problem, method: object) -> dict[str, str]:
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
 
+def _settings(layer: nn.Module) -> str:
+    """Return a torch layer's rate, stride and the like. Other layers may print changing state."""
+    return layer.extra_repr() if type(layer).__module__.startswith("torch.nn.") else ""
+
+
 def _rows(rows: Rows) -> Any:
     if rows.in_memory:
         x, y = rows.tensors()
         return named_parts(x), y, rows.batch_size
-    return sum(map(digest, rows.batches(rows.pass_size()))) % 2**64, len(rows), rows.batch_size
+    with seeds.seeded(0, "identity"):  # augmentation must not use up the fit's random numbers
+        batches = rows.batches(rows.pass_size())
+        return [_plain((named_parts(x), y), _DEPTH) for x, y in batches], rows.batch_size
 
 
 def _posterior(posterior: Posterior) -> Any:
