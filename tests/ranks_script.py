@@ -86,6 +86,9 @@ def main(out):
     warnings.simplefilter("ignore")
     rank = int(os.environ["RANK"])
     found = {name: outcome(name, seed=rank) for name in METHODS}  # as if the net were unseeded
+    Counter.rows, one = 0, pb.SGHMC(num_chains=1, num_samples=9, warmup_steps=0, steps_per_sample=3)
+    pb.fit(model_of(0), classification(), one, checkpoint=out / "one chain")
+    found["one chain"] = Counter.rows
     found["other data"] = error_of(model_of(0), classification(30 + rank), METHODS["ensemble"])
     Counter.broken = rank == 1
     found["failure"] = error_of(model_of(0), classification(), METHODS["ensemble"])

@@ -135,7 +135,8 @@ def collect(
     shares = [share_of(*part) for part in parts]
     for share in shares:
         share.fill(store, whole_grid=True)
-    here = processes(problem.workers) == 1 or len(parts) == 1
+    # Ranks that all ran a lone job would each cut its saved draws at other places.
+    here = processes(problem.workers if len(parts) > 1 else 1) == 1
     outcomes, warnings = [], []
     try:
         if here:

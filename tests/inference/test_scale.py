@@ -100,6 +100,11 @@ def test_two_ranks_give_the_result_of_one_process(name, by_rank):
         assert found[name][1] < 0.8 * rows, "this rank did all the work"
 
 
+def test_a_lone_chain_has_one_rank_to_run_and_save_it(by_rank):
+    first, second = (found["one chain"] for found in by_rank[1])
+    assert second < first / 2
+
+
 def test_a_fault_on_one_rank_raises_on_all(by_rank):
     for found in by_rank[1]:
         assert "Rank 1 was given another fit than rank 0; what differs: data" in found["other data"]
