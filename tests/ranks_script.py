@@ -74,9 +74,9 @@ def scores(folder):
     return pd.read_csv(folder / "out" / "results.csv")[["seed", "nll", "accuracy"]]
 
 
-def error_of(*arguments):
+def error_of(*arguments, **options):
     try:
-        pb.fit(*arguments)
+        pb.fit(*arguments, **options)
     except Exception as error:
         return f"{type(error).__name__}: {error} {getattr(error, '__notes__', '')}"
     return ""
@@ -92,6 +92,7 @@ def main(out):
     found["other data"] = error_of(model_of(0), classification(30 + rank), METHODS["ensemble"])
     Counter.broken = rank == 1
     found["failure"] = error_of(model_of(0), classification(), METHODS["ensemble"])
+    found["workers"] = error_of(model_of(0), classification(), METHODS["sghmc"], workers=1 + rank)
     run_study(out)
     torch.save(found, out / f"rank-{rank}.pt")
 

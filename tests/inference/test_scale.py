@@ -108,6 +108,7 @@ def test_a_lone_chain_has_one_rank_to_run_and_save_it(by_rank):
 def test_a_fault_on_one_rank_raises_on_all(by_rank):
     for found in by_rank[1]:
         assert "Rank 1 was given another fit than rank 0; what differs: data" in found["other data"]
+        assert "what differs: workers" in found["workers"]
         assert found["failure"] == "ValueError: broken ['This happened on rank 1.']"
 
 

@@ -28,8 +28,9 @@ def guarded(
         yield problem
         return
     own, device = identity(problem, method), problem.model.network.device
-    for rank, other in enumerate(everyone := ranks.gathered(own)):
-        if changed := [part for part in own if other[part] != everyone[0][part]]:
+    everyone = ranks.gathered(own | {"workers": str(problem.workers)})  # they set how jobs are cut
+    for rank, other in enumerate(everyone):
+        if changed := [part for part in other if other[part] != everyone[0][part]]:
             raise IncompatibleError(
                 f"Rank {rank} was given another fit than rank 0; what differs: "
                 f"{', '.join(changed)}. Every rank needs all the data and the same settings. For "
