@@ -1,5 +1,7 @@
 """Whole fits under the likelihoods that are not normal, against exact posteriors."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -170,3 +172,14 @@ def test_predict_names_the_row_of_an_id_out_of_range():
     post = pb.fit(pb.BNN(net, likelihood=pb.Gaussian()), (x, regression()[1]), QUICK["map"])
     with pytest.raises(pb.DataError, match=r"row 30 .* id 7 "):
         post.predict(F.pad(x, (0, 0, 0, 1), value=7))
+
+
+def test_a_subclass_that_keeps_its_parents_gradient_is_refused():
+    @dataclass(frozen=True)
+    class Softened(pb.Categorical):
+        def logits(self, output):
+            return output / 4
+
+    data = torch.eye(3), torch.arange(3)
+    with pytest.raises(pb.IncompatibleError, match="`gradient`"):
+        pb.fit(pb.BNN(nn.Linear(3, 3), likelihood=Softened()), data, pb.MAP(epochs=1))

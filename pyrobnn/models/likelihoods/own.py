@@ -70,6 +70,11 @@ def _distribution_fault(likelihood: Likelihood, output: Tensor, y: Tensor) -> st
     expected = found.log_prob(y)
     if not torch.allclose(likelihood.log_prob(output, y, values), expected, 1e-3, 1e-4, True):
         return "has a `log_prob` that is not its distribution's; derive it from Likelihood itself"
+    if type(likelihood).gradient is not Likelihood.gradient:
+        given = likelihood.gradient(output, y, values, 1.0)[0]
+        derived = Likelihood.gradient(likelihood, output, y, values, 1.0)[0]
+        if not torch.allclose(given, derived, 1e-3, 1e-4, True):
+            return "has a `gradient` that is not its `log_prob`'s; override that and `hessian` too"
     try:
         drawn = likelihood.distribution(output.expand(_COPIES, *output.shape), values).log_prob(y)
         batches = drawn.shape == (_COPIES, *y.shape) and drawn.allclose(expected, 1e-3, 1e-4, True)
