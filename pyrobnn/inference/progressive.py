@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.data import DataLoader
 
-from pyrobnn import seeds
+from pyrobnn import ranks, seeds
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
 from pyrobnn.inference import checks
@@ -30,6 +30,7 @@ _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_SIZE = 128
 
 
+@ranks.sharing(False)  # on shards, ranks would use up unequal numbers of the earlier columns' draws
 def fit_progressive(
     model: BNN,
     data: Any,
@@ -71,7 +72,7 @@ def fit_progressive(
             f"from a source task, give each column its posterior's as_prior()."
         )
     method = column_method(method or Laplace())
-    model = model.on_device(device)
+    model = model.on_device(ranks.own_device(device))
     rows = model.rows(data)
     if not isinstance(next(rows.batches(1))[0], Tensor):
         raise DataError("A progressive network takes one tensor as x, not a tuple or a dict.")

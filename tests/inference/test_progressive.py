@@ -47,6 +47,13 @@ def posts():
     return found[1:]
 
 
+def test_under_torchrun_each_rank_fits_its_column_alone(monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("pyrobnn.ranks._group", lambda: pytest.fail("It turned to other ranks."))
+    assert fit_progressive(model(), task(0), pb.MAP(epochs=1)).was_fitted_on(task(0))
+
+
 def test_every_task_is_learned_and_earlier_ones_do_not_change_at_all(posts):
     for index, (then, now) in enumerate(zip(posts, posts[-1].tasks, strict=True)):
         x, y = task(index, 3 if index == 1 else 2)
