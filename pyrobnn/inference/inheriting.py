@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from pyrobnn import seeds
+from pyrobnn.data.inputs import take
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.provenance import Exposure, Provenance, fingerprints
 from pyrobnn.data.rows import Rows
@@ -43,12 +45,21 @@ def exposure_to(rows: Rows, preprocessing: Preprocessing | None) -> list[Exposur
     """Return the fingerprints of these rows, with a doubt if they change from read to read."""
     batches = (x for x, _ in rows.batches(rows.pass_size()))
     found = [Exposure("", fingerprints(batches), encoding_of(preprocessing))]
-    if not rows.in_memory:
-        first, second = (fingerprints([next(rows.batches(16))[0]]) for _ in range(2))
-        if not first.equal(second):
-            doubt = "a dataset changes its rows at random, so they cannot be recognised"
-            found.append(Exposure("", doubt=doubt))
+    if not rows.in_memory and _changes(rows):
+        doubt = "a dataset changes its rows at random, so they cannot be recognised"
+        found.append(Exposure("", doubt=doubt))
     return found
+
+
+def _changes(rows: Rows) -> bool:
+    """Read some rows twice in a batch, under two seeds: a loader's workers start each pass anew."""
+    count, reads = min(len(rows), 16), []
+    twice = rows.subset(torch.arange(count).repeat(2))
+    for seed in range(2):
+        with seeds.seeded(seed, "reads"):
+            x = next(twice.batches(2 * count))[0]
+        reads += [fingerprints([take(x, half)]) for half in (slice(count), slice(count, None))]
+    return not all(read.equal(reads[0]) for read in reads)
 
 
 def encoding_of(preprocessing: Preprocessing | None) -> str:

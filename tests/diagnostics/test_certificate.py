@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 import pyrobnn as pb
 from pyrobnn import bounds
@@ -177,6 +177,12 @@ def test_what_cannot_be_known_needs_a_voucher(reason):
     with pytest.raises(pb.IncompatibleError, match=f"{reason}.*vouch=True"):
         quick(post, B)
     assert "Vouched" in quick(post, B, vouch=True).notes[0]
+
+
+def test_augmentation_in_a_loaders_workers_is_noticed():
+    source = fit(FIXED, DataLoader(Rows(B, 0.01), 300, num_workers=1), pb.VI(epochs=1))
+    with pytest.raises(pb.IncompatibleError, match="at random"):
+        quick(fit(source.as_prior(), B), B)
 
 
 def test_point_weights_that_init_handed_over_have_seen_only_its_rows():
