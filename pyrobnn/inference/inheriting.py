@@ -23,6 +23,7 @@ from pyrobnn.posterior.architecture import attributes_of, tensors_of
 
 _WHITENED = MatrixNormal | JointNormal
 _TRIAL_ROWS, _TRIAL_STARTS = 64, 4
+_OUTLIERS = 30
 _ELSEWHERE = "the network came with values, which may have been fitted to any rows"
 
 
@@ -93,6 +94,8 @@ def trace_provenance(
         start = _behind(init.model, "init= has no record of the rows that it saw")
     elif pretrained or _fits_already(given, data[0]):
         start = [Exposure("", doubt="the network was trained before it came to fit")]
+    elif name := _unlike_fresh(given):
+        start = [Exposure("", doubt=f"{name!r} came to fit with values that may be trained")]
 
     learned = [found for source in _sources(given) for found in source.seen]
     if any(e.rows is not None and e.encoding != encoding_of(preprocessing) for e in learned):
@@ -186,3 +189,25 @@ def _fits_already(model: BNN, rows: Rows) -> bool:
     own, chance = (likelihood.log_prob(o, y, values).mean() for o in (output, 0 * output))
     fresh = (network(fresh_weights(network), x) for _ in range(_TRIAL_STARTS))
     return bool(own > 0.6 * chance) and all(output.norm() > 2 * other.norm() for other in fresh)
+
+
+@torch.no_grad()
+def _unlike_fresh(model: BNN) -> str | None:
+    """Name a tensor of a classifier's start that its layer's constructor would not give.
+
+    This notices a trained body under a new head, whose outputs are at chance. Of two draws from
+    one initialiser, the k largest entries all belong to the first with a chance of at most 2⁻ᵏ.
+    """
+    taken = _WHITENED | Frozen
+    names = [n for b, prior in model.plan.items() if not isinstance(prior, taken) for n in b.shapes]
+    if not names or model.likelihood.task != "classification":
+        return None
+    own = model.network.weights
+    try:
+        fresh = fresh_weights(model.network)
+    except (AttributeError, RuntimeError, TypeError):  # a reset_parameters of the user's own
+        return names[0]
+    for name in names:
+        if own[name].numel() and (own[name].abs() > fresh[name].abs().max()).sum() >= _OUTLIERS:
+            return name
+    return None

@@ -207,6 +207,17 @@ def test_a_pretrained_mode_needs_no_voucher_if_every_weight_is_random():
     assert not quick(fit(FIXED, B, net=good_net(), pretrained=True), B).notes
 
 
+def test_a_trained_body_under_a_new_head_needs_a_voucher():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 128), nn.ReLU(), nn.Linear(128, 1))
+    method = pb.VI(epochs=1)
+    assert not quick(fit(fit(FIXED, A, method, net).as_prior(), B, method, net), B).notes
+    net.load_state_dict(fit(FIXED, B, pb.MAP(epochs=30, lr=0.05), net).weights(1)[0])
+    net[2].reset_parameters()
+    with pytest.raises(pb.IncompatibleError, match=r"0\.weight.* may be trained.*vouch=True"):
+        quick(fit(fit(FIXED, A, method, net).as_prior(), B, method, net), B)
+
+
 def test_inputs_that_repeat_by_chance_need_a_voucher_but_are_not_refused():
     first, second = ((x.sign(), y) for x, y in (A, B))
     post = fit(fit(FIXED, first).as_prior(), second)
