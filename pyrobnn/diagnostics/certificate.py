@@ -142,11 +142,12 @@ def prepare(post: Posterior, data: Any, vouch: bool, seed: int) -> Claim:
             f"{post.record.method} is a set of draws. Use Laplace(), or VI() with a named guide."
         )
     rows = post.model.rows(preprocess(data, post.preprocessing))
-    if len(rows) < _MIN_ROWS:
-        raise DataError(f"The bound holds for {_MIN_ROWS} rows or more, and there are {len(rows)}.")
     with seeds.seeded(seed, "certificate"):
         check_rows(post.model, rows)
         notes = check_independence(post, rows, vouch)
+        rows = _labelled(rows, post.model.likelihood.ignore_index)
+    if len(rows) < _MIN_ROWS:
+        raise DataError(f"The bound holds for {_MIN_ROWS} rows or more, and there are {len(rows)}.")
     kl, penalty = post.kl_divergence(), 0.0
     if isinstance(post, GaussianPosterior) and (tuned := post.record.learned.get("prior_scale")):
         kl, count = _kl_from_grid(post, set(tuned))
@@ -216,6 +217,14 @@ def sampled_errors(post: Posterior, rows: Rows, count: int, seed: int) -> Iterat
 def round_up(value: float, decimals: int = 4) -> float:
     """Round a bound for display without making it smaller."""
     return math.ceil(value * 10**decimals) / 10**decimals
+
+
+def _labelled(rows: Rows, ignored: int | None) -> Rows:
+    """Leave out rows with no label that counts, which would otherwise pass as free of errors."""
+    if ignored is None:
+        return rows
+    kept = [(y != ignored).reshape(len(y), -1).any(1) for _, y in rows.batches(rows.pass_size())]
+    return rows.subset(torch.cat(kept).nonzero()[:, 0])
 
 
 def _row_errors(likelihood: Likelihood, output: Tensor, y: Tensor) -> Tensor:

@@ -203,6 +203,14 @@ def test_ignored_labels_count_for_nothing():
     assert quick(post, (B[0], labels)).sampled_error == 0.5
 
 
+def test_rows_without_a_label_are_left_out():
+    y = torch.randint(2, (300,), generator=torch.Generator().manual_seed(0))
+    y[60:] = -1
+    model = pb.BNN(nn.Linear(3, 2), FIXED, likelihood=pb.Categorical(ignore_index=-1))
+    found = certify(pb.fit(model, (B[0], y), LAPLACE, progress=False), (B[0], y), num_samples=100)
+    assert found.num_data == 60 and found.bound > 0.5  # the labels are coin flips
+
+
 def test_a_pretrained_mode_needs_no_voucher_if_every_weight_is_random():
     assert not quick(fit(FIXED, B, net=good_net(), pretrained=True), B).notes
 
