@@ -21,6 +21,8 @@ from pyrobnn.diagnostics.scores import check_posterior
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
 from pyrobnn.inference.checks import check_rows
 from pyrobnn.models import Likelihood, LowRank
+from pyrobnn.models.priors.entries import is_matrix
+from pyrobnn.models.priors.low_rank import matrix_shape
 from pyrobnn.network.head import features, head_network
 from pyrobnn.network.probe import probe
 from pyrobnn.posterior import GaussianPosterior, Posterior
@@ -157,8 +159,8 @@ def prepare(post: Posterior, data: Any, vouch: bool, seed: int) -> Claim:
             f"as the best of {count:,} fixed values."
         )
     for block, prior in post.model.plan.items():
-        if isinstance(prior, LowRank) and prior.start == "svd" and prior.rank_of(block):
-            penalty += math.log(min(block.matrix_shape))  # trained weights may have set the rank
+        if isinstance(prior, LowRank) and is_matrix(block):
+            penalty += math.log(min(matrix_shape(block)[-2:]))  # trained weights may set the rank
     if not kl >= -1e-6:
         raise IncompatibleError(f"The posterior's KL from its prior came out as {kl}.")
     return Claim(rows, max(kl, 0.0), penalty, tuple(notes))

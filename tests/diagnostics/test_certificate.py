@@ -86,6 +86,13 @@ def test_a_tuned_prior_scale_is_paid_for():
         quick(pb.fit(post.model, B, LAPLACE, progress=False), B)
 
 
+@pytest.mark.parametrize("options", [{"energy": 0.5, "start": "random"}, {"energy": 0.99}])
+def test_a_rank_from_the_weights_is_paid_for_whatever_the_start_and_if_dense(options):
+    net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+    post = fit(pb.LowRank(**options), B, pb.VI(epochs=1), net)
+    assert quick(post, B).penalty == pytest.approx(math.log(3))
+
+
 def test_a_low_rank_posterior_is_certified():
     method, prior = pb.VI(guide="singular", epochs=10), pb.LowRank(1, fallback=False)
     post = fit(prior, B, method, problems.small_net())
