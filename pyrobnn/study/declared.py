@@ -83,6 +83,11 @@ class Study:
                 raise SettingError(
                     f"Rotations, permutations and sweeps need images, but {data.name} is a table."
                 )
+            if self.certificate and (data.normalize or not data.has_images):
+                raise SettingError(
+                    f"{data.name} is encoded by the statistics of its training rows, which voids a "
+                    f"certificate on them. [certificate] needs an image set without normalize."
+                )
             if validates and not data.has_valid:
                 raise SettingError(
                     f"A grid is judged on validation rows; set valid_fraction for {data.name}."

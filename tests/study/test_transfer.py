@@ -99,6 +99,12 @@ def test_transfer_temperatures_and_certificates_are_the_plain_calls(run, tmp_pat
     assert results.temperatures["nll"].item() == pytest.approx(expected, rel=1e-3)
 
 
+def test_rows_that_were_standardised_get_no_certificate(run, fits):
+    with pytest.raises(pb.SettingError, match="without normalize"):
+        run("certificate = {}" + TRANSFER.replace("half = 2", "half = 2, normalize = true"))
+    assert not fits
+
+
 def test_arms_share_the_source_fit_and_start_at_it_but_for_the_head(run, fits):
     text = TRANSFER.replace("valid_fraction", "splits = [0, 1], valid_fraction")
     text = text[: text.index("[[methods]]")] + f"[[methods]]\nmethod = {TRAINING}\n"
