@@ -141,7 +141,8 @@ def prepare(post: Posterior, data: Any, vouch: bool, seed: int) -> Claim:
     if not hasattr(post, "kl_divergence"):
         raise IncompatibleError(
             f"A certificate needs a posterior with a known KL from its prior, and this one from "
-            f"{post.record.method} is a set of draws. Use Laplace(), or VI() with a named guide."
+            f"{post.record.method} is a set of draws or of posteriors. Use one fit by Laplace(), "
+            f"or by VI() with a named guide."
         )
     rows = post.model.rows(preprocess(data, post.preprocessing))
     with seeds.seeded(seed, "certificate"):

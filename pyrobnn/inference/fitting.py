@@ -137,7 +137,8 @@ def fit(
         posterior.preprocessing = preprocessing
         seen = [rows] if valid_rows is None else [rows, valid_rows]
         behind = trace_provenance(given, posterior, seen, pretrained=pretrained, init=init)
-        posterior.model.provenance = behind
+        for own in (posterior, *getattr(posterior, "members", ())):
+            own.model.provenance = behind
 
     record = posterior.record
     late = [*checks.batch_norm_warnings(posterior.model), *record.warnings]

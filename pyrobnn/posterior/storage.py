@@ -40,7 +40,7 @@ _FORMAT = Format("posterior", "pyrobnn_format", FORMAT_VERSION)
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     """Write `posterior` to `path`, atomically."""
     header, parts = _pack(posterior)
-    header, stowed = stow(header | {"provenance": declare(posterior.model.provenance)})
+    header, stowed = stow(header)
     _FORMAT.write(path, header, parts | stowed)
 
 
@@ -79,9 +79,7 @@ def load(
     }
     try:
         header = unstow(header, tensors)
-        loaded = _unpack(header, tensors, net, classes | PRIORS | LIKELIHOODS, torch.device(device))
-        loaded.model.provenance = Provenance.from_declaration(header.get("provenance"))
-        return loaded
+        return _unpack(header, tensors, net, classes | PRIORS | LIKELIHOODS, torch.device(device))
     except SettingError as error:
         raise FormatError(
             f"{path} cannot be rebuilt. {error} If it uses a class of your own, pass one as "
@@ -97,6 +95,7 @@ def _pack(posterior: Posterior) -> tuple[dict[str, Any], Values]:
         "state": state,
         "record": asdict(posterior.record),
         "preprocessing": declare(posterior.preprocessing),
+        "provenance": declare(model.provenance),
     }
     if isinstance(posterior, MixturePosterior | ProgressivePosterior | StackedPosterior):
         held = (
@@ -178,6 +177,7 @@ def _unpack(
             posterior.model = model.with_weights(posterior.start(0))
         posterior.has_chains = header["has_chains"]
         posterior.sample_stats = _within("sample_stats", tensors)
+    posterior.model.provenance = Provenance.from_declaration(header.get("provenance"))
     record = header["record"]
     posterior.record = Record(**record | {key: tuple(record[key]) for key in ("notes", "warnings")})
     if header["preprocessing"] is not None:

@@ -251,6 +251,16 @@ def test_fingerprints_read_every_entry_and_ignore_the_form():
     assert fingerprints(padded.flip(0).split(100)).equal(found)
 
 
+def test_members_keep_the_record_in_files_too(tmp_path):
+    ensemble = fit(fit(FIXED, A).as_prior(), B, pb.Ensemble(size=2, method=LAPLACE))
+    ensemble.save(tmp_path / "ensemble")
+    pb.diagnostics.stack({"one": learned(), "two": learned()}, C).save(tmp_path / "stack")
+    loaded, stack = (pb.load(tmp_path / name, nn.Linear(3, 1)) for name in ("ensemble", "stack"))
+    for member in (*ensemble.members, *loaded.members, *stack.members.values()):
+        with pytest.raises(pb.IncompatibleError, match="The prior saw all 300"):
+            quick(member, A, vouch=True)
+
+
 def test_what_has_no_certificate_is_refused():
     with pytest.raises(pb.IncompatibleError, match="set of draws"):
         quick(fit(FIXED, B, pb.MAP(epochs=1)), B)
