@@ -62,6 +62,15 @@ def test_one_weight_has_the_posterior_of_quadrature(name, method):
         assert post.log_evidence == pytest.approx(evidence, abs=0.1)
 
 
+def test_chains_reach_large_counts_from_a_cold_start():
+    x = torch.randn(100, 1)
+    y = torch.poisson((7 + x / 2).exp())
+    method = pb.SGHMC(num_chains=1, num_samples=10, warmup_steps=10, steps_per_sample=10)
+    post = pb.fit(pb.BNN(nn.Linear(1, 1), likelihood=pb.Poisson()), (x, y), method)
+    assert post.predict([[0.0]]).mean.item() == pytest.approx(np.exp(7), rel=0.015)
+    assert not post.sample_stats["diverging"].any()
+
+
 def test_outliers_move_neither_the_line_nor_the_scale():
     x = torch.randn(300, 1)
     y = x + 0.1 * torch.randn(300, 1)

@@ -14,7 +14,6 @@ from pyrobnn.inference.kernels.dynamics import Coefficients, Noise, update
 from pyrobnn.inference.kernels.step_size import StepSizeFinder
 from pyrobnn.inference.targets import DirectTarget, Target
 from pyrobnn.inference.targets.from_call import target_of_call
-from pyrobnn.models import Heteroscedastic
 from pyrobnn.settings import check_choice, check_count, check_positive
 
 SCHEDULES = ("constant", "cyclical")
@@ -220,9 +219,9 @@ class SGHMCKernel(MCMCKernel):
         return bool((self.position[:, self._noise_sites] < self._lowest_noise - 0.2).any())
 
     def _margin(self) -> float:
-        """Leave room where one row's noise can fall, and the curvature soar, between tunings."""
+        """Leave room where the likelihood's curvature can soar between tunings."""
         model = self.target.model if isinstance(self.target, DirectTarget) else None
-        return 0.5 if model and isinstance(model.likelihood, Heteroscedastic) else 1.0
+        return 0.5 if model and model.likelihood.steep else 1.0
 
     def _ceiling(self) -> float:
         """Limit the first steps on a product of sites, whose curvature soars as they warm up."""

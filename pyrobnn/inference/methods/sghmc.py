@@ -7,18 +7,22 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel, check_dynamics
 from pyrobnn.inference.methods.base import Method
+from pyrobnn.inference.optimize import adam, default_lr
 from pyrobnn.inference.parallel import processes
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.inference.sampling import Share, collect
+from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count, check_fields, check_positive
 
+_APPROACH_STEPS = 500
 _CHEAP_STEP = 8_000_000  # multiplications in a batch's forward pass
 _VECTORIZED_ACTIVATIONS = 300_000  # per chain; larger steps gain nothing from sharing overhead
 
@@ -122,7 +126,10 @@ class SGHMC(Method):
         frictions = [friction for outcome in sample.outcomes for friction in outcome.frictions]
         found = replace(method, step_size=self.step_size or statistics.median(step_sizes))
         if frictions and not self.sgld:
-            found = replace(found, friction=self.friction or statistics.median(frictions))
+            assert found.step_size
+            # Where chains differ widely, the two medians need not make a sampler together.
+            friction = min(statistics.median(frictions), 0.999 / found.step_size)
+            found = replace(found, friction=self.friction or friction)
         stuck = any(outcome.stuck for outcome in sample.outcomes)
         posterior.record = found._record(
             learned={} if self.step_size else {"step_size": step_sizes, "friction": frictions},
@@ -145,6 +152,10 @@ class SGHMC(Method):
         ):
             starts = [target.initial(problem.start(at), problem.pass_size()) for at in share.chains]
             chain_seeds = [seeds.derive(problem.seed, "chain", at) for at in share.chains]
+            cold = not problem.pretrained and problem.init is None and self.warmup_steps > 0
+            approach = _APPROACH_STEPS if cold and problem.model.likelihood.steep else 0
+            for start, seed in zip(starts, chain_seeds, strict=True) if approach else ():
+                _approach(target, start, self.batch_size, seed)
             kernel.start(target, torch.stack(starts), chain_seeds, self.warmup_steps)
             first = kernel.position.clone()
             rounds = share.resume({"kernel": kernel, "first": first}, self.warmup_steps)
@@ -158,7 +169,9 @@ class SGHMC(Method):
                 share.reached(draw)
                 advance(1)
             stuck = self.temperature > 0 and _is_stuck(kernel, first, self.num_samples)
-        steps = kernel.steps * len(starts) + sum(finder.evaluations for finder in kernel.finders)
+        steps = (kernel.steps + approach) * len(starts) + sum(
+            finder.evaluations for finder in kernel.finders
+        )
         return _Outcome(kernel.frictions, steps, stuck)
 
     def _warnings(self, stats: Values, stuck: bool, given: bool) -> list[str]:
@@ -187,6 +200,14 @@ class SGHMC(Method):
                 f"friction or batch_size."
             )
         return warnings
+
+
+def _approach(target: DirectTarget, position: Tensor, batch_size: int | None, seed: int) -> None:
+    """Move towards the mode in place. A chain that fell there would overshoot into a wall."""
+    gradients = target.gradients(position[None], batch_size, [seeds.generator(seed, "approach")])
+    gradients.hold_scales()
+    lr = 4 * default_lr(len(position))  # a log rate may have far to go
+    adam(position, lambda _: gradients()[0], steps=_APPROACH_STEPS, lr=lr)
 
 
 def _is_stuck(kernel: SGHMCKernel, first: torch.Tensor, draws: int) -> bool:
