@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Byte-compiling all of torch takes longer than the rest of the install.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: demo test lint bench test-diagnostics
+.PHONY: demo test lint docs bench test-diagnostics
 
 demo: $(VENV)/.core
 	$(BIN)/pyrobnn demo --out out/demo
@@ -18,15 +18,19 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
 # ArviZ's version follows Python's, so another PYTHON and VENV test its other line.
 test-diagnostics: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/diagnostics
 
+BENCHMARKS := laplace_speed samplers variational diffusion learned_priors scale
+BENCHMARKS += sghmc_against_nuts quality
+
+# `make bench BENCHMARKS=samplers` runs one. All of them take over an hour.
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/laplace_speed.py
-	$(BIN)/python benchmarks/samplers.py
-	$(BIN)/python benchmarks/diffusion.py
-	$(BIN)/python benchmarks/learned_priors.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -40,5 +44,5 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 	touch $@ $(VENV)/.core
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(INSTALL) -e ".[test,lint,peers]"
+	$(INSTALL) -e ".[test,lint,peers,docs]"
 	touch $@ $(VENV)/.core $(VENV)/.test

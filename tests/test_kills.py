@@ -65,7 +65,7 @@ def test_twenty_kills_all_resume_to_the_uninterrupted_result(name, wanted, tmp_p
     monkeypatch.setattr(folder, "_SHORTEST_WAIT", 0.01)
     monkeypatch.setattr(folder, "_WRITING_SHARE", 0.5)
     monkeypatch.setattr("pyrobnn.diagnostics.report", lambda posts, data, path, **_: path.touch())
-    work, chance, kills = WORK[name], random.Random(0), 0
+    work, chance, kills, resumed = WORK[name], random.Random(0), 0, 0
     expected = work(tmp_path / "first")
     started = time.monotonic()
     assert work(tmp_path / "second") == expected
@@ -80,6 +80,8 @@ def test_twenty_kills_all_resume_to_the_uninterrupted_result(name, wanted, tmp_p
             child.join()
             assert child.exitcode in (0, -9)
             kills += child.exitcode == -9
+        resumed += any(place.rglob("[!.]*.state.safetensors"))
         assert work(place) == expected
-        if kills >= wanted:
+        if kills >= wanted and resumed:
             break
+        assert attempt < 20, "no kill left a checkpoint to resume from"

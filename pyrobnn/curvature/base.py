@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pyrobnn.curvature.jacobians import Jacobian, times
 from pyrobnn.curvature.layout import BlockLayout
-from pyrobnn.curvature.linearization import Linearization, wants_graph
+from pyrobnn.curvature.linearization import Linearization
 from pyrobnn.curvature.memory import budget, slices
 from pyrobnn.curvature.tape import Tape
-from pyrobnn.data.inputs import Inputs
+from pyrobnn.data.inputs import Inputs, wants_graph
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.settings import check_positive
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrobnn import ranks
 from pyrobnn.curvature.base import Curvature
 from pyrobnn.curvature.blockwise import BlockwiseCurvature
+from pyrobnn.curvature.finite import finite
 from pyrobnn.curvature.full import FullCurvature
 from pyrobnn.curvature.ggn import GGN, Batches
 from pyrobnn.curvature.hessians import OutputHessian
@@ -16,7 +17,7 @@ from pyrobnn.curvature.linearization import Linearization
 from pyrobnn.curvature.lowrank import LowRankCurvature
 from pyrobnn.curvature.sums import BlockwiseSum, FullSum
 from pyrobnn.data.inputs import Inputs, num_rows
-from pyrobnn.errors import DataError, DivergenceError
+from pyrobnn.errors import DataError
 from pyrobnn.network import Block
 from pyrobnn.settings import check_choice, check_count
 
@@ -91,7 +92,8 @@ def compute_curvature(
                 if on_output is not None:
                     on_output(tape.output)
         assert total is not None
-        return _finite(total.tensors(over_ranks))
+        sums = total.tensors(over_ranks)
+        return {key: finite(value, key.partition("/")[2]) for key, value in sums.items()}
 
     with torch.inference_mode(False), torch.no_grad():
         if structure in ("diag", "kron"):
@@ -173,14 +175,3 @@ def _with_rows(batches: Batches) -> Iterator[Inputs]:
             yield x
     if empty:
         raise DataError("Curvature needs at least one row of data.")
-
-
-def _finite(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    for key, tensor in tensors.items():
-        if not tensor.sum().isfinite():
-            block = key.partition("/")[2]
-            raise DivergenceError(
-                f"The curvature{f' of {block!r}' if block else ''} is not finite. Check the "
-                f"weights and inputs for NaN or huge values."
-            )
-    return tensors

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrobnn.curvature.layout import BlockLayout
-from pyrobnn.data.inputs import Inputs, map_inputs, num_rows
+from pyrobnn.data.inputs import Inputs, num_rows
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.network import Block, Network
 from pyrobnn.network.functional import plain_attention
@@ -41,8 +41,7 @@ class BlockFunction:
     def __call__(self, weights: Mapping[str, Tensor], x: Inputs) -> Tensor:
         """Return the output with `weights` in place of the stored ones."""
         rows = num_rows(x)
-        # The copy lets a network work in place on its input, and lets inference tensors in.
-        output = self.network({**self.weights, **weights}, map_inputs(Tensor.clone, x))
+        output = self.network({**self.weights, **weights}, x)
         if output.shape[:1] == (rows,):
             return output
         if rows == 1:  # a bare squeeze() took the row axis too

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyrobnn.errors import DivergenceError
+from pyrobnn.curvature.finite import finite
 from pyrobnn.settings import check_count
 
 _BLOCKS_KEPT = 4
@@ -50,7 +50,7 @@ def lanczos(
     noise = torch.randn(width, size, dtype=dtype, device=source, generator=generator).to(device)
     eps = torch.finfo(noise.dtype).eps
     tolerance = eps**0.5 if tolerance is None else tolerance
-    directions, lengths = _directions(_finite(multiply(_directions(noise)[0])))
+    directions, lengths = _directions(finite(multiply(_directions(noise)[0])))
     block = directions[lengths > 4 * eps * lengths[0]]
     basis = noise.new_empty(min(size, _BLOCKS_KEPT * width), size)
     projected = basis.new_zeros(len(basis), len(basis), dtype=torch.float64)
@@ -61,7 +61,7 @@ def lanczos(
     for step in range(1, max_steps + 1):
         start, used = used, used + len(block)
         basis[start:used] = block
-        known, rest = basis[:used], _finite(multiply(block))
+        known, rest = basis[:used], finite(multiply(block))
         overlaps = rest @ known.T
         projected[start:used, :used] = overlaps  # eigh reads the lower triangle alone
         rest = torch.addmm(rest, overlaps, known, alpha=-1)
@@ -98,11 +98,3 @@ def _directions(vectors: Tensor) -> tuple[Tensor, Tensor]:
     orthonormal, triangle = torch.linalg.qr(vectors.T)
     rotation, lengths, _ = torch.linalg.svd(triangle.double())
     return rotation.T.to(vectors) @ orthonormal.T, lengths
-
-
-def _finite(products: Tensor) -> Tensor:
-    if not products.isfinite().all():
-        raise DivergenceError(
-            "A curvature product is not finite. Look for NaN or huge weights and inputs."
-        )
-    return products

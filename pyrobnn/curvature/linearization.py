@@ -11,7 +11,7 @@ from pyrobnn.curvature.memory import budget, slices
 from pyrobnn.curvature.survey import TRIAL_ROWS, Survey, row_size, survey
 from pyrobnn.curvature.tape import Tape
 from pyrobnn.curvature.whitening import Whitening
-from pyrobnn.data.inputs import Inputs, map_inputs, named_parts, num_rows, take
+from pyrobnn.data.inputs import Inputs, map_inputs, num_rows, take, wants_graph
 from pyrobnn.errors import DataError
 from pyrobnn.network import Block, Network
 
@@ -252,11 +252,6 @@ class Linearization:
         with self._function.running(grad=graph or bool(leaves)):
             output = self._function(leaves, x) if leaves else torch.cat(outputs)
         return output, torch.cat(parts, dim=1)
-
-
-def wants_graph(x: Inputs) -> bool:
-    """Whether results for `x` should be differentiable in it."""
-    return torch.is_grad_enabled() and any(p.requires_grad for p in named_parts(x).values())
 
 
 def _differentiable_twice(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyrobnn.curvature.finite import finite
 from pyrobnn.curvature.hessians import OutputHessian
 from pyrobnn.curvature.jacobians import Dense, Factored, Jacobian, Lookup
 from pyrobnn.curvature.layout import BlockLayout
@@ -18,7 +19,6 @@ from pyrobnn.curvature.linearization import Linearization
 from pyrobnn.curvature.memory import budget, slices
 from pyrobnn.curvature.spectrum import Eigenpairs, Spectrum, positive_part
 from pyrobnn.data.inputs import Inputs
-from pyrobnn.errors import DivergenceError
 
 _SQUARES = 6  # float64 matrices of the Gram's size that an eigendecomposition has alive
 _TRIALS = 4  # random columns that estimate a trace
@@ -71,8 +71,8 @@ def sketch(
     floor = max((64 * torch.finfo(lin.mode.dtype).eps) ** 2, 256 * torch.finfo(torch.float64).eps)
     if lin.layout.size < len(chosen):
         dense = root.dense()
-        return positive_part(_finite(dense.T @ dense), floor)
-    pairs = positive_part(_finite(root.gram()), floor)
+        return positive_part(finite(dense.T @ dense), floor)
+    pairs = positive_part(finite(root.gram()), floor)
     return _RowSpectrum(pairs.values, pairs.vectors, root)
 
 
@@ -82,7 +82,7 @@ def row_weights(
     """Return each column's ‖r‖², (N, C) in float64 on the CPU. They estimate tr H_n in sum."""
     parts = (_columns(output, hessian, mc_samples and _TRIALS, generator) for output in outputs)
     squares = [part.reshape(*part.shape[:2], -1).square().sum(-1).T for part in parts]
-    weights = _finite(torch.cat(squares).double().cpu())
+    weights = finite(torch.cat(squares).double().cpu())
     if not mc_samples:
         return weights
     # Random columns are drawn afresh for the rows chosen, so none may be ruled out by bad luck.
@@ -235,11 +235,3 @@ def _columns(
     output: Tensor, hessian: OutputHessian, mc_samples: int, generator: torch.Generator
 ) -> Tensor:
     return hessian.sample(output, mc_samples, generator) if mc_samples else hessian.root(output)
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    if not tensor.sum().isfinite():
-        raise DivergenceError(
-            "The curvature is not finite. Check the weights and inputs for NaN or huge values."
-        )
-    return tensor

@@ -67,6 +67,11 @@ def num_rows(x: Inputs) -> int:
     return len(x if isinstance(x, Tensor) else next(iter(named_parts(x).values())))
 
 
+def wants_graph(x: Inputs) -> bool:
+    """Tell whether results for `x` should be differentiable in it."""
+    return torch.is_grad_enabled() and any(p.requires_grad for p in named_parts(x).values())
+
+
 def take(x: Inputs, rows: int | slice | Tensor) -> Inputs:
     """Select rows from every tensor of `x`."""
     return map_inputs(lambda part: part[rows], x)

@@ -1,5 +1,6 @@
 """Inference: `fit`, its methods, and the Pyro kernels and guides that they run."""
 
+from pyrobnn.curvature.kronecker_sums import nearest_product
 from pyrobnn.inference.adopting import from_draws
 from pyrobnn.inference.fitting import fit
 from pyrobnn.inference.guides.laplace import AutoLaplace
@@ -19,4 +20,5 @@ __all__ = [
     "fit",
     "fit_progressive",
     "from_draws",
+    "nearest_product",
 ]

@@ -34,7 +34,8 @@ def choose(problem: Problem, time_budget: float | None) -> tuple[Method, str]:
         place = problem.checkpoint.next("timing")
         speed = ranks.from_rank(0, (place.read("state") or [slowness(problem)])[0])
         place.write("state", speed, {})
-    method, what = _Planner(problem, (time_budget or _SECONDS) / speed, bool(time_budget)).plan()
+    planner = _Planner(problem, (time_budget or _SECONDS) / speed, bool(time_budget))
+    method, what = ranks.from_rank(0, planner.plan())  # the ranks' memories may differ
     return method, f"No method was given: chose {what}."
 
 

@@ -72,7 +72,8 @@ def _locally(jobs: dict[int, Callable[[], T]], workers: int) -> Iterator[tuple[i
         yield from pool(joblib.delayed(_in_worker)(*item, dtype, threads) for item in jobs.items())
     except TerminatedWorkerError as error:
         raise WorkerError(
-            "A worker process died, most often for lack of memory. Try fewer workers."
+            "A worker process died, most often for lack of memory. Free some, or use fewer "
+            "workers, which redoes any walks and any chains that ran vectorised."
         ) from error
 
 

@@ -11,9 +11,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from pyrobnn import seeds
-from pyrobnn.curvature.linearization import wants_graph
 from pyrobnn.data.columns import listing
-from pyrobnn.data.inputs import Inputs, check_finite, map_inputs, named_parts, num_rows, take
+from pyrobnn.data.inputs import (
+    Inputs,
+    check_finite,
+    map_inputs,
+    named_parts,
+    num_rows,
+    take,
+    wants_graph,
+)
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, DivergenceError

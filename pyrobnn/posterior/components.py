@@ -85,12 +85,27 @@ def from_normal(
     return RegressionPrediction(mixture.loc, mixture.noise, weights, own)
 
 
+@torch.no_grad()
+def points_needed(
+    likelihood: Likelihood, mean: Tensor, covariance: Tensor, values: Mapping[str, Tensor]
+) -> int:
+    """Return the size of grid that resolves a single output's noise, or 0 if the usual one does.
+
+    The grid's step must stay below about 1.5 times the noise's width in the output, 1 / √Fisher.
+    """
+    if type(likelihood) is Gaussian or covariance.shape[-1] > 1:
+        return 0
+    fisher = likelihood.hessian(values).multiply(mean, torch.ones_like(mean)[None])
+    sharpest = float((fisher.flatten() * covariance.flatten()).max().sqrt().clamp_max(1e8))
+    needed = math.ceil(2 * _REACH * sharpest / 1.5)
+    return needed if needed > _GRID else 0
+
+
 def _points(size: int, smooth: bool, count: int | None, seed: int) -> tuple[Tensor, Tensor]:
     """Return points (size, count) that stand for a standard normal, and their weights."""
     if size == 1:
-        grid = torch.linspace(
-            -_REACH, _REACH, _NOISE_GRID if smooth else _GRID, dtype=torch.float64
-        )
+        count = max(count or 0, _NOISE_GRID if smooth else _GRID)
+        grid = torch.linspace(-_REACH, _REACH, count, dtype=torch.float64)
         return grid[None], (-grid.square() / 2).softmax(0)
     count = count or (_NOISE_DRAWS if smooth else _DRAWS)
     engine = torch.quasirandom.SobolEngine(size, True, seeds.derive(seed, "link"))

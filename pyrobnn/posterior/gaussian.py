@@ -12,12 +12,12 @@ from torch import Tensor
 from pyrobnn import seeds
 from pyrobnn.curvature import Covariance, Curvature, Linearization
 from pyrobnn.data.inputs import Inputs, concatenate, num_rows, take
-from pyrobnn.errors import IncompatibleError
+from pyrobnn.errors import IncompatibleError, warn
 from pyrobnn.models import BNN, Bernoulli
 from pyrobnn.network.probe import Probe
 from pyrobnn.posterior.base import Posterior, Prediction, Values, check_outputs
 from pyrobnn.posterior.classification import ClassificationPrediction
-from pyrobnn.posterior.components import from_normal
+from pyrobnn.posterior.components import from_normal, points_needed
 from pyrobnn.posterior.latents import Latents, prior_precision
 from pyrobnn.posterior.links import link_with_entropy
 
@@ -171,8 +171,20 @@ class GaussianPosterior(Posterior):
         for at in range(0, num_rows(x), step):
             rows = take(x, slice(at, at + step))
             moments = self.covariance.output_moments(linearization, rows, dtype=torch.float64)
+            if self.task == "regression":
+                self._check_grid(*moments, num_samples)
             parts.append(self.from_moments(*moments, num_samples=num_samples, seed=seed))
         return type(parts[0]).join(parts)
+
+    def _check_grid(self, mean: Tensor, covariance: Tensor, num_samples: int | None) -> None:
+        check_outputs(covariance[None])
+        check_outputs(mean[None])
+        needed = points_needed(self.model.likelihood, mean, covariance, self.values)
+        if needed > (num_samples or 0):
+            warn(
+                f"For some rows the posterior is so much wider than the noise that log_prob and "
+                f"narrow intervals are inexact. Predict those with num_samples={2 * needed}."
+            )
 
     def from_moments(
         self, mean: Tensor, covariance: Tensor, *, num_samples: int | None = None, seed: int = 0

@@ -192,3 +192,19 @@ def test_a_subclass_that_keeps_its_parents_gradient_is_refused():
     data = torch.eye(3), torch.arange(3)
     with pytest.raises(pb.IncompatibleError, match="`gradient`"):
         pb.fit(pb.BNN(nn.Linear(3, 3), likelihood=Softened()), data, pb.MAP(epochs=1))
+
+
+def test_a_grid_too_coarse_for_the_noise_says_so_and_can_be_refined():
+    from scipy import stats
+
+    net, x = torch.nn.Linear(1, 1).double(), torch.tensor([[0.0], [1.0]]).double()
+    net.weight.data.fill_(0), net.bias.data.fill_(9.0)
+    model = pb.BNN(net, pb.Isotropic(1.0), likelihood=pb.Poisson())
+    y = torch.tensor([8103.0, 8103.0]).double()
+    post = pb.fit(model, (x[:1], y[:1]), pb.Laplace(), pretrained=True)
+    with pytest.warns(pb.PyroBNNWarning, match="num_samples=") as caught:
+        post.predict(x)
+    fine = post.predict(x, num_samples=int(str(caught[0].message).split("=")[1].rstrip(".")))
+    # The count pins the log rate down, so its mass is the log rate's density over the count.
+    expected = stats.norm.logpdf(0) - torch.log(y[1])
+    assert float(fine.log_prob(y)[1]) == pytest.approx(float(expected), abs=0.01)

@@ -69,7 +69,7 @@ def report(
         shifts: Shifted test sets, as {angle in degrees, or a name: (x, y)}.
         ood: Out-of-distribution inputs, as {name: x}.
         sweep: The result of `diagnostics.sweep`.
-        certificates: Results of `certify` by posterior, in place of the report's own attempt.
+        certificates: Results of `certify` by posterior, in place of the report's own attempts.
         seed: For predictions that draw at random.
     """
     import pandas as pd
@@ -93,7 +93,7 @@ def report(
             seed,
             data,
             train,
-            certificates or {},
+            certificates,
         )
         built = _build(evidence)
         sentences = verdict.headline(entries) if entries else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyrobnn.diagnostics.certificate import Certificate
@@ -38,7 +38,7 @@ class Evidence:
     seed: int
     data: Any = None
     train: Any = None
-    certificates: Mapping[str, Certificate] = field(default_factory=dict)
+    certificates: Mapping[str, Certificate] | None = None
 
     @property
     def columns(self) -> int:

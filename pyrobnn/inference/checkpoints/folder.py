@@ -104,7 +104,13 @@ class Loop:
         self._next_save = self._started + _SHORTEST_WAIT
         if saved := self._place.read("state"):
             header, tensors = saved
-            restore(self._carried, header["state"], tensors, self._place.device)
+            try:
+                restore(self._carried, header["state"], tensors, self._place.device)
+            except KeyError as error:
+                raise FormatError(
+                    f"The checkpoint in {self._place.folder} lacks the state {error}. Upgrade "
+                    f"pyrobnn, or name a new folder."
+                ) from None
             self.done, self.finished = header["done"], header["finished"]
 
     def is_due(self, finished: bool = False) -> bool:

@@ -14,6 +14,7 @@ from pyrobnn.data.inputs import named_parts
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.problem import Problem
 from pyrobnn.posterior import MixturePosterior, Posterior
+from pyrobnn.posterior.architecture import describe
 from pyrobnn.tensor_files import checksum
 
 _DEPTH = 8
@@ -24,7 +25,7 @@ def identity(problem: Problem, method: object) -> dict[str, str]:
     model, module = problem.model, problem.model.network.module
     parts = {
         "network": [(name, type(layer).__name__) for name, layer in module.named_modules()],
-        "layer settings": [_settings(layer) for layer in module.modules()],
+        "layer settings": _settings(module),
         "starting weights": {**dict(module.named_parameters()), **dict(module.named_buffers())},
         "priors": [(block.name, prior) for block, prior in model.plan.items()],
         "likelihood": model.likelihood,
@@ -40,9 +41,10 @@ def identity(problem: Problem, method: object) -> dict[str, str]:
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
 
-def _settings(layer: nn.Module) -> str:
-    """Return a torch layer's rate, stride and the like. Other layers may print changing state."""
-    return layer.extra_repr() if type(layer).__module__.startswith("torch.nn.") else ""
+def _settings(module: nn.Module) -> Any:
+    """Return the strides, dropout rates and the like of torch's own layers."""
+    rates = [vars(layer).get(key) for layer in module.modules() for key in ("p", "dropout")]
+    return describe(module)["layers"], [rate for rate in rates if isinstance(rate, float)]
 
 
 def _rows(rows: Rows) -> Any:

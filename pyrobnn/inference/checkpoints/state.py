@@ -1,7 +1,8 @@
 """The state of a loop as JSON and tensors, and back.
 
 State is made of numbers, strings, tensors, generators, lists, tuples and dicts, and of objects
-whose `resumable` names the attributes that change as the loop runs.
+whose `resumable` names the attributes that change as the loop runs. Those names are part of
+the checkpoint format: a change to them needs a new version and a migration.
 """
 
 import random

@@ -158,9 +158,10 @@ class Laplace(Method):
 
     def _infer(self, problem: Problem) -> Posterior:
         model, found, rows = problem.model, problem.probe, problem.rows
+        structure = choose_structure(model, found, len(rows), self.structure, self.rank)
         method = replace(
             self,
-            structure=choose_structure(model, found, len(rows), self.structure, self.rank),
+            structure=ranks.from_rank(0, structure),  # the ranks' memories may differ
             mc_samples=choose_mc_samples(model, found, len(rows), self.mc_samples),
             rank=(self.rank or DEFAULT_RANK) if self.structure == "lowrank" else None,
         )

@@ -15,21 +15,21 @@ _COLUMNS = ("Method", "Bound", "Confidence", "Rows", "Sampled error", "Corrected
 
 def build(evidence: Evidence) -> Section | None:
     """Return the section, if certificates were given or the training rows allow an attempt."""
+    given = evidence.certificates or {}
+    attempts = evidence.certificates is None and evidence.train is not None
     entries = [
         entry
         for entry in evidence.entries
-        if entry.name in evidence.certificates
+        if entry.name in given
         or (
-            evidence.train is not None
+            attempts
             and entry.post.task == "classification"
             and hasattr(entry.post, "kl_divergence")
         )
     ]
     if not entries:
         return None
-    found = [
-        evidence.certificates.get(e.name) or _attempt(evidence, e, len(entries)) for e in entries
-    ]
+    found = [given.get(e.name) or _attempt(evidence, e, len(entries)) for e in entries]
     issued = [(e, c) for e, c in zip(entries, found, strict=True) if isinstance(c, Certificate)]
     parts: list[Part] = [
         Text(
