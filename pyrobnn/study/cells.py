@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -72,9 +71,9 @@ class Run:
     def transfer(self) -> Fit:
         """The fit of the `[transfer]` stage, which every data set and split shares."""
         stage = self.study.transfer
-        assert stage is not None
-        options = {"source": self.origin, "as_trained": stage.pretrained}
-        return dataclasses.replace(self._fit(self._staged(stage)), **options)
+        assert stage is not None and self.origin is not None
+        fit = self._fit(self._staged(stage), as_trained=stage.pretrained)
+        return dataclasses.replace(fit, source=self.origin)
 
     def shared_fit(self, arm: Arm) -> Fit | None:
         """Return the stage that `arm` builds on, if any."""
@@ -151,17 +150,17 @@ class Run:
     def _tasks(self, candidate: Candidate, arm: Arm) -> list[Fit]:
         """Return a fit for each task of the sequence, or the only one if there is no sequence."""
         stage = self.shared_fit(arm)
-        shared = {"pretraining" if arm.pretrained else "transfer": stage}
-        fit = partial(self._fit, use_valid=arm.use_valid, progressive=arm.progressive, **shared)
+        options: Row = {"use_valid": arm.use_valid, "progressive": arm.progressive}
+        options["pretraining" if arm.pretrained else "transfer"] = stage
         if self.study.steps:
             method = with_steps(candidate.method, self.study.steps, self.source.num_rows)
             candidate = dataclasses.replace(candidate, method=method)
         first = candidate
         if stage is None and is_carried(candidate.model.prior):  # nothing to carry yet
             first = dataclasses.replace(candidate, model=self.model)
-        fits = [fit(first)]
+        fits = [self._fit(first, **options)]
         for task in range(1, self.study.permutations or 1):
-            fits.append(fit(candidate, task=task, previous=fits[-1]))
+            fits.append(self._fit(candidate, task=task, previous=fits[-1], **options))
         return fits
 
     def _choose(self, arm: Arm) -> tuple[Candidate, list[Row]]:
@@ -205,7 +204,7 @@ class Run:
 
         name = key(fit.key, self._certifying)
         parts = remembered(self.cache / "certificates" / f"{name}.json", compute)
-        return Certificate(**parts | {"notes": tuple(parts["notes"])})
+        return Certificate(notes=tuple(parts.pop("notes")), **parts)
 
     def _score(self, arm: Arm) -> dict[str, Any]:
         chosen, trials = self._choose(arm)

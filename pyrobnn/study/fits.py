@@ -85,9 +85,9 @@ class Fit:
 
     def model(self) -> BNN:
         """Return the model that is fitted, with the weights and priors that earlier fits give."""
-        weights = self.pretraining and self.pretraining.posterior().weights(1)[0]
+        weights = self.pretraining.posterior().weights(1)[0] if self.pretraining else None
         before = self.previous if self.previous and not self.progressive else self.transfer
-        earlier = before and before.posterior()
+        earlier = before.posterior() if before else None
         model = self.candidate.model.build(self.rows(), self.seed, weights)
         if earlier is None:
             return model

@@ -278,3 +278,15 @@ prior."*".type = "Learned"
     for path in Path(tmp_path).glob("out/cache/fits/*"):
         with pytest.raises(pb.FormatError, match="Pass the architecture"):
             pb.load(path)
+
+
+def test_the_report_gets_the_certificates_that_were_scored(run, monkeypatch):
+    given = {}
+
+    def report(posts, data, path, **options):
+        given.update(options["certificates"])
+        Path(path).write_text("")
+
+    monkeypatch.setattr(pb.diagnostics, "report", report)
+    results = run("certificate.num_samples = 5" + TRANSFER.replace("report = false", ""))
+    assert given["learned"].bound == results.scores["bound"].item()
