@@ -83,9 +83,7 @@ class Preprocessing:
             )
         learned = cls(columns=columns, target=target, fill_gaps=fill_gaps)
         learned._select(frame)
-        if len(frame) <= _MOST_FINGERPRINTS:
-            hashes = fingerprints([learned.inputs(frame)]).numpy().astype("<i8")
-            learned = dataclasses.replace(learned, seen=base64.b64encode(hashes.data).decode())
+        learned = learned.having_seen(frame)
         if task == "classification":
             distinct = values.unique()
             ordered = (
@@ -101,6 +99,13 @@ class Preprocessing:
     def num_features(self) -> int:
         """The width of `inputs`."""
         return sum(column.num_features for column in self.columns)
+
+    def having_seen(self, x: DataFrame) -> Preprocessing:
+        """Return this encoding with the record that it was learned from the rows of `x`."""
+        if len(x) > _MOST_FINGERPRINTS:
+            return dataclasses.replace(self, seen="")
+        hashes = fingerprints([self.inputs(x)]).numpy().astype("<i8")
+        return dataclasses.replace(self, seen=base64.b64encode(hashes.data).decode())
 
     def fingerprints(self) -> Tensor | None:
         """Return the hashes of the encoded training rows, if they were kept."""

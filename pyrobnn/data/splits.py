@@ -175,7 +175,8 @@ def _learn_text(x: pd.DataFrame, y: pd.Series, task: str, data: Data) -> Preproc
     length = data.max_tokens or max(len(words.words(text)) for text in texts)
     column = Column(name=name, kind="words", categories=known, max_tokens=length)
     of_target = Preprocessing.learn(np.arange(len(y))[:, None], y, task)
-    return dataclasses.replace(of_target, columns=(column,), fill_gaps=data.missing == "fill")
+    learned = dataclasses.replace(of_target, columns=(column,), fill_gaps=data.missing == "fill")
+    return learned.having_seen(x)
 
 
 def _split_series(table: Table, apart: np.ndarray, data: Data, split: int) -> Split:

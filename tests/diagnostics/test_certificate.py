@@ -161,6 +161,19 @@ def test_point_weights_buffers_and_preprocessing_must_come_from_other_rows():
         quick(post, (x[300:], y[300:]))
 
 
+def test_rows_that_chose_the_vocabulary_are_refused(tmp_path):
+    from pyrobnn.data.declared import Data
+    from pyrobnn.data.splits import load_split
+
+    texts = [f"w{row % 7} v{row % 9}" for row in range(40)]
+    pd.DataFrame({"text": texts, "y": ["a", "b"] * 20}).to_csv(tmp_path / "t.csv", index=False)
+    split = load_split(Data(source=str(tmp_path / "t.csv"), target="y", text="text"), 0)
+    net = nn.Sequential(nn.Embedding(20, 2), nn.Flatten(), nn.Linear(4, 1))
+    post = fit(FIXED, split.train, pb.VI(epochs=1), net, preprocessing=split.preprocessing)
+    with pytest.raises(pb.IncompatibleError, match="The preprocessing saw all 32"):
+        quick(post, split.train)
+
+
 def good_net():
     net = nn.Linear(3, 1)
     net.weight.data = torch.tensor([[-4.0, 4.0, 0.0]])
