@@ -40,9 +40,10 @@ LikelihoodName = Annotated[
 Methods = Annotated[
     list[str] | None,
     Option(
-        help="Methods by name (map, laplace, diffusion, sghmc, nuts, vi, swag, ensemble) or file.",
+        help="By name (map, laplace, diffusion, sghmc, px-sghmc, nuts, vi, low-rank-vi, swag, "
+        "ensemble) or file.",
         metavar="NAME_OR_FILE...",
-        show_default="all but nuts and swag",
+        show_default="map laplace diffusion sghmc vi ensemble",
     ),
 ]
 Folder = Annotated[

@@ -8,7 +8,6 @@ from pyrobnn.inference.guides.singular import AutoSingular
 from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
 from pyrobnn.inference.kernels.px_sghmc import PXSGHMCKernel
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel
-from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method  # noqa: F401
 from pyrobnn.inference.progressive import fit_progressive
 
 __all__ = [

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pyrobnn.errors import SettingError
-from pyrobnn.inference import METHODS, NAMED_METHODS, Method
+from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method
 from pyrobnn.settings import build, check_keys, declare, suggest
 from pyrobnn.study.carried import build_priors
 from pyrobnn.study.model import Model, read_model

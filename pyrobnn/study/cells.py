@@ -13,7 +13,7 @@ from pyrobnn import diagnostics
 from pyrobnn.data.splits import Pair, Split
 from pyrobnn.diagnostics.certificate import Certificate, sampled_errors
 from pyrobnn.errors import DivergenceError
-from pyrobnn.inference import METHODS
+from pyrobnn.inference.methods import METHODS
 from pyrobnn.posterior import GaussianPosterior, Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.posterior.progressive import ProgressivePosterior

@@ -90,6 +90,8 @@ def _figure(value: float, error: float) -> str:
         return "" if math.isnan(value) else str(value)
     size = abs(value)
     style = ".3g" if 0 < size < 1e-3 else ".3f" if size < 10 else ".1f" if size < 1e3 else ",.0f"
+    if value % 1 == 0 and size >= 10 and not error > 0:  # a count
+        return f"{value:,.0f}"
     return format(value, style) + ("" if math.isnan(error) else f" ± {error:{style}}")
 
 

@@ -148,6 +148,10 @@ class Study:
         timm = [model.net["type"] == TIMM for model, _ in self.pairs()]
         if self.transfer and self.transfer.pretrained and not all(timm):
             raise SettingError(f"pretrained = true in [transfer] is for {TIMM} networks.")
+        if any(timm) and self.certificate and not self.certificate.vouch:
+            raise SettingError(
+                f"A {TIMM} network was trained elsewhere, so [certificate] needs vouch = true."
+            )
         if any(timm) and self.report and any(arm.model for arm in self.methods):
             raise SettingError(
                 f"A report feeds all its arms the same inputs, and a {TIMM} network needs its "

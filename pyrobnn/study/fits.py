@@ -12,7 +12,8 @@ import torch
 
 from pyrobnn.data.splits import Split
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.inference import Method, fit, fit_progressive
+from pyrobnn.inference import fit, fit_progressive
+from pyrobnn.inference.methods import Method
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior, load
 from pyrobnn.study import timm_net

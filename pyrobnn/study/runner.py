@@ -13,8 +13,7 @@ from pyrobnn.data.named import data_folder
 from pyrobnn.data.splits import Split, load_split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.files import replacing
-from pyrobnn.inference import METHODS
-from pyrobnn.inference.methods import VI, Laplace
+from pyrobnn.inference.methods import METHODS, VI, Laplace
 from pyrobnn.inference.parallel import finishing
 from pyrobnn.inference.progressive import column_method
 from pyrobnn.network.functional import check_device

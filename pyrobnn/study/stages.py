@@ -6,8 +6,7 @@ from typing import Any
 
 from pyrobnn.data.declared import Data
 from pyrobnn.errors import SettingError
-from pyrobnn.inference import METHODS
-from pyrobnn.inference.methods import MAP, Laplace
+from pyrobnn.inference.methods import MAP, METHODS, Laplace
 from pyrobnn.models.declared import build_priors
 from pyrobnn.settings import build, check_count, check_fields, check_positive
 

@@ -69,7 +69,7 @@ def test_every_remedy_names_real_arguments(posts):
     assert len(calls) > 15
     for call in calls:
         method = eval(call.replace("...", "1"), {name: getattr(pb, name) for name in pb.__all__})
-        assert isinstance(method, pb.inference.Method | pb.Isotropic)
+        assert isinstance(method, pb.inference.methods.Method | pb.Isotropic)
 
 
 def test_a_table_is_scored_in_its_own_units_and_words(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pyrobnn as pb
-from pyrobnn.inference import NAMED_METHODS
+from pyrobnn.inference.methods import NAMED_METHODS
 from pyrobnn.models.likelihoods import LIKELIHOODS
 from pyrobnn.models.priors import PRIORS
 from tests import compatibility

@@ -15,8 +15,9 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 import pyrobnn as pb
-from pyrobnn.inference import NAMED_METHODS, AutoSingular
+from pyrobnn.inference import AutoSingular
 from pyrobnn.inference.elbo import CorrelatedELBO, MeanFieldELBO
+from pyrobnn.inference.methods import NAMED_METHODS
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.posterior import MeanFieldPosterior
 from tests.inference.test_targets import targets

@@ -66,7 +66,8 @@ class GlobalRandomness:
     def streams(self) -> dict[str, Any]:
         """The state of each."""
         version, words, gauss = random.getstate()
-        _, keys, *rest = np.random.get_state()
+        legacy: Any = np.random.get_state()
+        _, keys, *rest = legacy
         streams = {
             "torch": torch.get_rng_state(),
             "python": [version, torch.tensor(words), gauss],
@@ -81,6 +82,9 @@ class GlobalRandomness:
         (version, words, gauss), (keys, *rest) = streams["python"], streams["numpy"]
         torch.set_rng_state(streams["torch"])
         random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), *rest))
+        at, has_gauss, cached = rest
+        np.random.set_state(
+            ("MT19937", keys.numpy().astype(np.uint32), at, has_gauss, cached)
+        )
         if "cuda" in streams:
             torch.cuda.set_rng_state(streams["cuda"], self._device)
