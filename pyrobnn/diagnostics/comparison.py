@@ -84,8 +84,8 @@ def compare(
         - `az.compare` of the held-out scores: "elpd", "se", "elpd_diff", "dse" and "weight".
         - "rhat" and "ess", which are NaN except for Markov chains.
         - With training rows, `az.compare` of PSIS-LOO under the same names prefixed "loo_",
-          "p_loo", "loo_rows", "pareto_k_max", "pareto_k_bad" and "loo_doubtful". Without them,
-          "held_out_k_max" and "held_out_k_bad": the Pareto k of adding a held-out row.
+            "p_loo", "loo_rows", "pareto_k_max", "pareto_k_bad" and "loo_doubtful". Without them,
+            "held_out_k_max" and "held_out_k_bad": the Pareto k of adding a held-out row.
     """
     check_posts(posts)
     if not posts:

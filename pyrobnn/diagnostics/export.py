@@ -46,12 +46,12 @@ def to_arviz(
         An `InferenceData` under ArviZ 0.23 and an `xarray.DataTree` under 1.x, with the groups:
 
         - posterior: "prediction" at up to 100 probes, "total_log_likelihood" and the
-          likelihood's sites, such as "noise_scale". Its attribute "pyrobnn" is the fit's record.
+            likelihood's sites, such as "noise_scale". Its attribute "pyrobnn" is the fit's record.
         - posterior_predictive, observed_data: "y".
         - log_likelihood: "y", (chain, draw, row), scaled by neither batch size nor temperature.
         - sample_stats: the sampler's statistics; "nll", that of each draw alone; "running_nll",
-          that of the chain so far; and "ambiguity". Markov chains add "distance",
-          "relative_distance" and the extreme singular values of each layer.
+            that of the chain so far; and "ambiguity". Markov chains add "distance",
+            "relative_distance" and the extreme singular values of each layer.
     """
     import xarray as xr
 

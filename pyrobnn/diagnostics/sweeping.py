@@ -64,7 +64,7 @@ def sweep(
 
     Returns:
         `evaluate`'s scores over the dimensions model, seed, shift and the grid's keys. They are
-        NaN at a seed that a model does not have.
+        NaN at a seed that a model does not have. There is no "auroc", which needs all rows.
     """
     import xarray as xr
 

@@ -44,6 +44,7 @@ def assert_cells_equal_fits(net, subset, likelihood, train, tests, axes, toleran
             cell = {key: float(value) for key, value in cells.sel(shift=shift).items()}
             scores = evaluate(post, test, seed=3)
             scores.pop("ambiguity", None)
+            scores.pop("auroc", None)
             assert cell == pytest.approx(scores, rel=tolerance)
 
 

@@ -97,7 +97,7 @@ def test_two_ranks_give_the_result_of_one_process(name, by_rank):
             torch.testing.assert_close(found[name][0], alone, rtol=1e-6, atol=1e-9)
         else:
             assert all(torch.equal(found[name][0][key], alone[key]) for key in alone)
-        assert found[name][1] < 0.8 * rows, "this rank did all the work"
+        assert found[name][1] < rows - 100, "this rank did all the work"
 
 
 def test_a_lone_chain_has_one_rank_to_run_and_save_it(by_rank):
