@@ -78,6 +78,9 @@ def peer(split, seed):
         train_mode(net.float(), x.float(), y.float(), precisions, noise, steps, lr)
         fitted = Laplace(net.double(), "regression", "all", "full")
         fitted.fit(DataLoader(TensorDataset(x, y.double()), 512))
+        # Rounding leaves negative eigenvalues, which make the peer's evidence NaN at a small noise.
+        values, vectors = torch.linalg.eigh(fitted.H)
+        fitted.H = (vectors * values.clamp(min=0)) @ vectors.T
         logs = tune(fitted, logs.double())
         mean, variance = fitted(x_test)
         spread = (variance[:, 0] + fitted.sigma_noise**2).sqrt()
