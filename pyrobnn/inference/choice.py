@@ -123,8 +123,12 @@ class _Planner:
         size = max(1, min(size, self._most_members()))
         epochs = usual
         if self.strict:
-            affordable = (self.seconds / size - fixed) / (1.25 * epoch)
+            # `fixed` is a rough figure, and must not leave the network untrained.
+            share, each = self.seconds / size, 1.25 * epoch
+            affordable = max((share - fixed) / each, min(share / 2 / each, usual))
             epochs = max(1, min(int(affordable), _LONGEST * usual))
+        if epochs < usual:
+            reason += f"; the time budget cuts training to {epochs} of the usual {usual} epochs"
         weights = sum(block.size for block in problem.model.random_blocks())
         one = Laplace(
             structure="kron" if size > 1 and weights > _FULL_WEIGHTS else "auto",

@@ -82,6 +82,12 @@ def test_a_budget_buys_epochs_and_then_members(picked):
     assert long.size > 5
 
 
+def test_a_short_budget_still_trains_and_says_what_it_cut(picked):
+    method = picked(300, time_budget=0.5)
+    assert method.training.epochs > 10
+    assert f"cuts training to {method.training.epochs} of" in choice.choose(picked.problem, 0.5)[1]
+
+
 def test_a_timed_choice_fits_and_is_remembered_by_its_checkpoint(tmp_path, monkeypatch):
     model, data = pb.BNN(small_net(), likelihood=pb.Gaussian()), regression()
     first = pb.fit(model, data, time_budget=0.2, checkpoint=tmp_path, progress=False)
