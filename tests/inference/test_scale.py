@@ -30,7 +30,15 @@ def model_with(layer):
     return pb.BNN(net, likelihood=pb.Gaussian())
 
 
-def test_ctrl_c_keeps_the_draws_of_workers():
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs start with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_keeps_the_draws_of_workers(ctrl_c):
     endless = replace(SAMPLER, num_samples=100_000, warmup_steps=0)
 
     def interrupt_once_saved(folder):
