@@ -83,8 +83,6 @@ class GlobalRandomness:
         torch.set_rng_state(streams["torch"])
         random.setstate((version, tuple(words.tolist()), gauss))
         at, has_gauss, cached = rest
-        np.random.set_state(
-            ("MT19937", keys.numpy().astype(np.uint32), at, has_gauss, cached)
-        )
+        np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), at, has_gauss, cached))
         if "cuda" in streams:
             torch.cuda.set_rng_state(streams["cuda"], self._device)
