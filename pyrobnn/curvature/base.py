@@ -159,30 +159,21 @@ class Covariance(ABC):
         return self._multiply(vectors.double()).to(self.curvature.dtype)
 
     def moments(
-        self, projected: Projection, *, diagonal: bool = False, dtype: torch.dtype | None = None
+        self, projected: Projection, *, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return what `output_moments` would for the inputs behind `projected`."""
         if projected.curvature is not self.curvature:
             raise IncompatibleError("The projection was made by another curvature.")
-        spreads = [self._finish(part, diagonal, dtype) for part in projected.parts]
+        spreads = [self._finish(part, dtype) for part in projected.parts]
         return projected.mean.to(spreads[0].dtype), torch.cat(spreads)
 
     def output_moments(
-        self,
-        lin: Linearization,
-        x: Inputs,
-        *,
-        diagonal: bool = False,
-        dtype: torch.dtype | None = None,
+        self, lin: Linearization, x: Inputs, *, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return each row's mean (N, *O) and covariance (N, K, K), or variances (N, K)."""
+        """Return each row's mean (N, *O) and covariance (N, K, K)."""
         means, spreads = [], []
         for tape in self.curvature._tapes(lin, x):
-            parts = (
-                self.curvature._project(tape.jacobians(units))
-                for units in tape.identity(split=diagonal)
-            )
-            spreads.append(torch.cat([self._finish(p, diagonal, dtype) for p in parts], dim=1))
+            spreads.append(self._finish(self.curvature._project(tape.jacobians()), dtype))
             means.append(tape.output)
         return torch.cat(means).to(spreads[0].dtype), torch.cat(spreads)
 
@@ -205,10 +196,9 @@ class Covariance(ABC):
         joint, dtype = torch.cat(strips, dim=1), dtype or curvature.dtype
         return torch.cat(means).to(dtype), ((joint + joint.T) / 2).to(dtype)
 
-    def _finish(self, part: Any, diagonal: bool, dtype: torch.dtype | None) -> Tensor:
-        spread = self._spread(part, diagonal)
-        spread = spread.clamp_min(0) if diagonal else (spread + spread.mT) / 2
-        return spread.to(dtype or self.curvature.dtype)
+    def _finish(self, part: Any, dtype: torch.dtype | None) -> Tensor:
+        spread = self._spread(part)
+        return ((spread + spread.mT) / 2).to(dtype or self.curvature.dtype)
 
     @abstractmethod
     def _variances(self) -> Tensor: ...
@@ -221,5 +211,5 @@ class Covariance(ABC):
         """Multiply by a root of Σ that does not depend on an eigensolver's choice of basis."""
 
     @abstractmethod
-    def _spread(self, part: Any, diagonal: bool) -> Tensor:
+    def _spread(self, part: Any) -> Tensor:
         """Return J Σ Jᵀ in float64 for one part of a projection."""

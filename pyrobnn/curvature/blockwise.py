@@ -90,6 +90,6 @@ class _BlockwiseCovariance(Covariance):
         triples = zip(self._bases, spectra, self._layout.to_matrices(vectors), strict=True)
         return self._layout.from_matrices([basis.apply(s, m) for basis, s, m in triples])
 
-    def _spread(self, part: list[Jacobian], diagonal: bool) -> Tensor:
-        grams = (j.gram(weights, diagonal) for j, weights in zip(part, self._weights, strict=True))
+    def _spread(self, part: list[Jacobian]) -> Tensor:
+        grams = (j.gram(weights) for j, weights in zip(part, self._weights, strict=True))
         return sum(grams, next(grams))

@@ -98,6 +98,6 @@ class _FullCovariance(Covariance):
     def _colour(self, noise: Tensor) -> Tensor:
         return (noise @ self._vectors if self._cholesky is None else noise) @ self._root
 
-    def _spread(self, part: list[Jacobian], diagonal: bool) -> Tensor:
+    def _spread(self, part: list[Jacobian]) -> Tensor:
         half = times([jacobian.double() for jacobian in part], self._root_matrices)
-        return half.square().sum(-1) if diagonal else half @ half.mT
+        return half @ half.mT

@@ -44,9 +44,9 @@ class Dense:
         """Return Σ_n Σ_c J², of shape (rows, columns)."""
         return self.values.square().sum((0, 1))
 
-    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
-        """Return Σ_ij J_cij weights_ij J_dij in float64: (N, C, C), or its diagonal (N, C)."""
-        return _gram(self.values.flatten(2), weights.flatten(), diagonal)
+    def gram(self, weights: Tensor) -> Tensor:
+        """Return Σ_ij J_cij weights_ij J_dij in float64, (N, C, C)."""
+        return _gram(self.values.flatten(2), weights.flatten())
 
     def times(self, matrices: Tensor) -> Tensor:
         """Return the inner products with matrices (V, rows, columns), of shape (N, C, V)."""
@@ -101,14 +101,12 @@ class Factored:
         grads = self._every_row().square().sum(1).mT.flatten(0, 1)
         return grads.T @ self.inputs.square().flatten(0, 1)
 
-    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
+    def gram(self, weights: Tensor) -> Tensor:
         if self.grads.shape[-1] != 1:
-            return torch.cat([piece.gram(weights, diagonal) for _, piece in self._pieces()])
+            return torch.cat([piece.gram(weights) for _, piece in self._pieces()])
         spread = (self.inputs[:, 0].square() @ weights.T).double()
         grads = self.grads[..., 0].double()
-        if diagonal and len(grads) == 1:
-            return spread @ grads[0].square().T
-        return _gram(grads, spread[:, None], diagonal)
+        return _gram(grads, spread[:, None])
 
     def times(self, matrices: Tensor) -> Tensor:
         if self._cheaper_dense(len(matrices)):
@@ -194,8 +192,8 @@ class Lookup:
         table = squares.new_zeros(self.tokens, squares.shape[-1])
         return table.index_add_(0, self.ids.flatten(), squares)
 
-    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
-        return _gram(self._merged().flatten(2), weights[self.ids].flatten(1)[:, None], diagonal)
+    def gram(self, weights: Tensor) -> Tensor:
+        return _gram(self._merged().flatten(2), weights[self.ids].flatten(1)[:, None])
 
     def times(self, matrices: Tensor) -> Tensor:
         grads = self.grads.flatten(2)
@@ -248,8 +246,8 @@ class Scaled:
     def square_sum(self) -> Tensor:
         return self.inner.square_sum() * self.scale.square()
 
-    def gram(self, weights: Tensor, diagonal: bool) -> Tensor:
-        return self.inner.gram(weights * self.scale.square(), diagonal)
+    def gram(self, weights: Tensor) -> Tensor:
+        return self.inner.gram(weights * self.scale.square())
 
     def times(self, matrices: Tensor) -> Tensor:
         return self.inner.times(matrices * self.scale)
@@ -294,6 +292,5 @@ def _rotate_columns(matrices: Tensor, basis: Tensor | None) -> Tensor:
     return matrices if basis is None else matrices @ basis
 
 
-def _gram(values: Tensor, weights: Tensor, diagonal: bool) -> Tensor:
-    weighted = values * weights
-    return ((weighted * values).sum(-1) if diagonal else weighted @ values.mT).double()
+def _gram(values: Tensor, weights: Tensor) -> Tensor:
+    return ((values * weights) @ values.mT).double()

@@ -79,16 +79,6 @@ class Linearization:
             parts.append(torch.cat([self._push({}, rows, group, graph)[1] for group in groups]))
         return torch.cat(parts, dim=1)
 
-    def vjp(self, x: Inputs, cotangents: Tensor) -> Tensor:
-        """Return Σ_n J_nᵀ u_n for each of `cotangents` (V, N, *O), of shape (V, P)."""
-        total = self.mode.new_zeros(len(cotangents), self.layout.size)
-        for run in self._runs(x, 2):
-            with self._function.running(grad=True):
-                leaves = self._function.leaves(self.blocks)
-                output = self._function(leaves, take(x, run))
-            total += self._pull(output, leaves, cotangents[:, run])
-        return self._from_weights(total)
-
     def jacobian(self, x: Inputs) -> Tensor:
         """Return the whole Jacobian, (N, K, P). It is for small problems."""
         tapes = self.tapes(x, width=self.layout.size, graph=wants_graph(x))
@@ -245,7 +235,7 @@ class Linearization:
     ) -> Pushed:
         matrices, outputs, parts = self.layout.to_matrices(vectors), [], []
         for tape in self.tapes(x, width=2 * len(vectors), graph=graph, whiten=False):
-            products = [times(tape.jacobians(u), matrices) for u in tape.identity(split=True)]
+            products = [times(tape.jacobians(u), matrices) for u in tape.identity()]
             tangents = torch.cat(products, dim=1).movedim(-1, 0)
             parts.append(tangents.reshape(len(vectors), *tape.output.shape))
             outputs.append(tape.output)

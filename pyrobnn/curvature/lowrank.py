@@ -41,7 +41,7 @@ class LowRankCurvature(Curvature):
         grams, products = [], []
         for jacobian, root in zip(jacobians, self.roots, strict=True):
             part = jacobian.double().compact()
-            grams.append(part.gram(root.new_ones(root.shape[1:]), False))
+            grams.append(part.gram(root.new_ones(root.shape[1:])))
             products.append(part.times(root))
         return torch.stack(grams, dim=-1), torch.stack(products, dim=-1)
 
@@ -93,8 +93,6 @@ class _LowRankCovariance(Covariance):
         back = self._layout.from_matrices([torch.tensordot(inner, root, 1) for root in self._roots])
         return vectors - prior * back
 
-    def _spread(self, part: tuple[Tensor, Tensor], diagonal: bool) -> Tensor:
+    def _spread(self, part: tuple[Tensor, Tensor]) -> Tensor:
         gram, half = part[0] @ self._prior, part[1] @ self._prior @ self._shrink
-        if diagonal:
-            return gram.diagonal(dim1=1, dim2=2) - half.square().sum(-1)
         return gram - half @ half.mT

@@ -30,8 +30,8 @@ class Eigenpairs:
         return ((vectors.to(kept) @ kept.T * gains.to(kept)) @ kept).to(vectors)
 
 
-def positive_part(matrix: Tensor, floor: float, unit: float = 0.0) -> Eigenpairs:
-    """Return the eigenpairs of a symmetric matrix above `floor` · max(top eigenvalue, `unit`)."""
+def positive_part(matrix: Tensor, floor: float) -> Eigenpairs:
+    """Return the eigenpairs of a symmetric matrix above `floor` times the top eigenvalue."""
     values, vectors = torch.linalg.eigh(matrix.double())
-    kept = values > floor * values[-1:].clamp_min(unit)
+    kept = values > floor * values[-1:].clamp_min(0)
     return Eigenpairs(values[kept].flip(0), vectors.T[kept].flip(0))

@@ -63,10 +63,10 @@ class Tape:
             )
         self._layers = [Layer(*pair, self._rows) for pair in zip(calls, axes, strict=False)]
 
-    def identity(self, *, split: bool) -> Iterator[Tensor]:
-        """Yield the K unit cotangents (C, 1, *O): with `split`, as many at a time as fit."""
+    def identity(self) -> Iterator[Tensor]:
+        """Yield the K unit cotangents (C, 1, *O), as many at a time as fit."""
         size = self.output[0].numel()
-        for run in slices(size, 1, self.max_columns if split else size):
+        for run in slices(size, 1, self.max_columns):
             units = self.output.new_zeros(run.stop - run.start, size)
             units.diagonal(run.start).fill_(1)
             yield units.view(len(units), 1, *self.output.shape[1:])
@@ -78,7 +78,7 @@ class Tape:
         identity, which gives the Jacobian of the K outputs.
         """
         if cotangents is None:
-            (cotangents,) = self.identity(split=False)
+            cotangents = torch.cat(list(self.identity()))
         return self.assemble(self._function.layout.blocks, self.backward(cotangents), cotangents)
 
     def backward(self, cotangents: Tensor) -> Uses:

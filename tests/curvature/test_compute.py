@@ -173,7 +173,7 @@ def test_a_large_vocabulary_has_a_diagonal_factor():
     table = covariance.variances()[: 30522 * 8].view(30522, 8)
     close(table[0], torch.full((8,), 0.25), 1e-6)
     assert table[x[0, 0]].sum() < 1.999
-    assert (covariance.output_moments(lin, x, diagonal=True)[1] > 0).all()
+    assert (covariance.output_moments(lin, x)[1].diagonal(dim1=1, dim2=2) > 0).all()
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)

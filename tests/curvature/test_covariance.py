@@ -39,14 +39,13 @@ def check_covariance(case, curvature, precision):
     close(covariance.multiply(torch.eye(len(sigma), dtype=torch.float64)), sigma)
     by_row, flat = case.jacobian @ sigma @ case.jacobian.mT, case.jacobian.flatten(0, 1)
     projected = curvature.project(case.lin, case.x)
-    for diagonal, expected in ((False, by_row), (True, by_row.diagonal(dim1=1, dim2=2))):
-        for mean, spread in (
-            covariance.output_moments(case.lin, case.x, diagonal=diagonal),
-            covariance.moments(projected, diagonal=diagonal),
-        ):
-            close(mean, case.output)
-            close(spread, expected)
-            assert not mean.requires_grad and not spread.requires_grad
+    for mean, spread in (
+        covariance.output_moments(case.lin, case.x),
+        covariance.moments(projected),
+    ):
+        close(mean, case.output)
+        close(spread, by_row)
+        assert not mean.requires_grad and not spread.requires_grad
     mean, joint = covariance.joint_moments(case.lin, case.x)
     close(mean, case.output)
     close(joint, flat @ sigma @ flat.T)

@@ -18,9 +18,6 @@ def check_products(case, lin, x, dtype=torch.float64, tolerance=1e-9):
         close(lin.jvp(x, vectors).double(), expected.reshape(count, *case.output.shape), tolerance)
         product = GGN(lin, batched(x, 6), case.hessian).multiply(vectors)
         close(product.double(), vectors.double() @ case.ggn, tolerance)
-    cotangents = torch.randn(2, *case.output.shape, dtype=dtype)
-    expected = cotangents.double().flatten(1) @ case.jacobian.flatten(0, 1)
-    close(lin.vjp(x, cotangents).double(), expected, tolerance)
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)

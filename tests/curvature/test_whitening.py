@@ -30,10 +30,9 @@ def test_products_with_the_jacobian_and_the_ggn(form, count):
     plain = Linearization(network, network.weights, blocks)
     white = Linearization(network, network.weights, blocks, whitening)
     root = whitening.push(torch.eye(38).double()).T
-    jacobian, vectors, cotangents = plain.jacobian(x) @ root, random(count, 38), random(count, 7, 3)
+    jacobian, vectors = plain.jacobian(x) @ root, random(count, 38)
 
     torch.testing.assert_close(white.jacobian(x), jacobian)
     torch.testing.assert_close(white.jvp(x, vectors), (jacobian @ vectors.T).movedim(-1, 0))
-    torch.testing.assert_close(white.vjp(x, cotangents), torch.tensordot(cotangents, jacobian))
     first, second = (GGN(lin, lambda: [x], SoftmaxHessian(-1)) for lin in (plain, white))
     torch.testing.assert_close(second.multiply(vectors), first.multiply(vectors @ root.T) @ root)
