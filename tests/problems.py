@@ -68,3 +68,16 @@ def summary(prediction):
         return torch.cat([prediction.probs.flatten(), prediction.mutual_information.flatten()])
     parts = (prediction.mean, prediction.epistemic_std, prediction.aleatoric_std)
     return torch.cat([part.flatten() for part in parts])
+
+
+def fit_save_load_and_go_on(prior, method, path):
+    """Check that a fit predicts alike from its file and can start another; return both copies."""
+    net, likelihood, (x, y) = task("gaussian")
+    model = pb.BNN(net.double(), prior, likelihood=likelihood)
+    post = pb.fit(model, (x, y), method)
+    post.save(path)
+    loaded = pb.load(path, small_net())
+    assert summary(loaded.predict(x)).equal(summary(post.predict(x)))
+    again = pb.fit(model, (x, y), pb.MAP(epochs=1, lr=1e-9), init=loaded)
+    torch.testing.assert_close(again.start(0), post.start(0))
+    return post, loaded

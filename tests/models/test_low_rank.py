@@ -15,7 +15,7 @@ import pyrobnn as pb
 from pyrobnn.models.declared import build_priors
 from pyrobnn.settings import declare
 from tests.inference.test_targets import generators, targets, value_and_gradient
-from tests.problems import QUICK, regression, small_net, summary, task
+from tests.problems import QUICK, fit_save_load_and_go_on, regression, small_net
 
 MIXTURE = pb.ScaleMixture(1.5, 0.3, spike_share=0.3)
 PRIORS = {
@@ -242,15 +242,8 @@ def test_the_mixture_is_pyros_and_stays_finite_far_from_the_spike():
 )
 def test_fit_save_load_and_go_on(prior, method, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrobnn.inference.methods.nuts._APPROACH_STEPS", 5)
-    net, likelihood, (x, y) = task("gaussian")
-    model = pb.BNN(net.double(), PRIORS[prior], likelihood=likelihood)
-    post = pb.fit(model, (x, y), QUICK[method])
-    post.save(tmp_path / "post.safetensors")
-    loaded = pb.load(tmp_path / "post.safetensors", small_net())
-    assert summary(loaded.predict(x)).equal(summary(post.predict(x)))
+    post, loaded = fit_save_load_and_go_on(PRIORS[prior], QUICK[method], tmp_path / "post")
     assert str(loaded.model) == str(post.model)
-    again = pb.fit(model, (x, y), pb.MAP(epochs=1, lr=1e-9), init=loaded)
-    torch.testing.assert_close(again.start(0), post.start(0))
 
 
 def test_a_file_holds_the_factors_without_their_product(tmp_path):

@@ -11,7 +11,14 @@ import pyrobnn as pb
 from pyrobnn.models.declared import build_priors
 from pyrobnn.settings import declare
 from tests.inference.test_targets import generators, targets, value_and_gradient
-from tests.problems import QUICK, X, Y, regression, small_net, summary, task
+from tests.problems import (
+    QUICK,
+    X,
+    Y,
+    fit_save_load_and_go_on,
+    regression,
+    small_net,
+)
 
 MIXTURE = dist.MixtureSameFamily(
     dist.Categorical(torch.tensor([0.3, 0.7])), dist.Normal(torch.zeros(2), torch.tensor([1, 0.1]))
@@ -57,15 +64,8 @@ def test_the_direct_target_is_the_traced_one(name, prior, activation):
 @pytest.mark.parametrize("prior", ["expanded", "hierarchical", "positive", "mixture"])
 def test_fit_save_load_and_go_on(prior, method, tmp_path, monkeypatch):
     monkeypatch.setattr("pyrobnn.inference.methods.nuts._APPROACH_STEPS", 5)
-    net, likelihood, (x, y) = task("gaussian")
-    model = pb.BNN(net.double(), PRIORS[prior], likelihood=likelihood)
-    post = pb.fit(model, (x, y), QUICK[method])
-    post.save(tmp_path / "post.safetensors")
-    loaded = pb.load(tmp_path / "post.safetensors", small_net())
-    assert summary(loaded.predict(x)).equal(summary(post.predict(x)))
-    net.load_state_dict(loaded.weights(1)[0])
-    again = pb.fit(model, (x, y), pb.MAP(epochs=1, lr=1e-9), init=loaded)
-    torch.testing.assert_close(again.start(0), post.start(0))
+    _, loaded = fit_save_load_and_go_on(PRIORS[prior], QUICK[method], tmp_path / "post")
+    small_net().load_state_dict(loaded.weights(1)[0])
 
 
 @pytest.mark.cuda

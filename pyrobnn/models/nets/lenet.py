@@ -1,15 +1,14 @@
 """LeNet-5 (LeCun et al., 1998) with max pooling, and a wider one."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from pyrobnn.errors import SettingError
 from pyrobnn.models.nets.activations import activation_layer
+from pyrobnn.models.nets.base import BuiltIn
 from pyrobnn.settings import check_count
 
 
-class LeNet(nn.Module):
+class LeNet(BuiltIn):
     """Two 5×5 convolutions (6 and 16 channels), each pooled, then dense layers of 120 and 84.
 
     Maps (N, in_channels, image_size, image_size) to (N, num_classes). The default has 44,426
@@ -34,18 +33,15 @@ class LeNet(nn.Module):
         activation: str = "tanh",
         padding: int = 0,
     ) -> None:
-        super().__init__()
         sizes = {"in_channels": in_channels, "num_classes": num_classes, "image_size": image_size}
-        for name, size in sizes.items():
-            check_count(name, size)
         check_count("padding", padding, minimum=0)
+        super().__init__(sizes, activation=activation, padding=int(padding))
         side = ((image_size + 2 * padding - 4) // 2 - 4) // 2
         if side < 1:
             raise SettingError(
                 f"Images of side {image_size} are too small for two pooled 5×5 convolutions; "
                 f"set padding to at least {(17 - image_size) // 2}."
             )
-        self._arguments = {**sizes, "activation": activation, "padding": padding}
         first, second, third, fourth = self.widths
         self.activation = activation_layer(activation)
         self.pool = nn.MaxPool2d(2)
@@ -60,10 +56,6 @@ class LeNet(nn.Module):
         x = self.pool(self.activation(self.conv2(x)))
         x = self.activation(self.dense1(x.flatten(1)))
         return self.output(self.activation(self.dense2(x)))
-
-    def declaration(self) -> dict[str, Any]:
-        """Return the class name and arguments that rebuild this architecture."""
-        return {"type": type(self).__name__, **self._arguments}
 
 
 class WideLeNet(LeNet):

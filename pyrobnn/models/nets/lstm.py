@@ -1,15 +1,13 @@
 """A recurrent forecaster."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from pyrobnn.errors import DataError
-from pyrobnn.settings import check_count
+from pyrobnn.models.nets.base import BuiltIn
 
 
-class LSTMForecaster(nn.Module):
+class LSTMForecaster(BuiltIn):
     """A stock `nn.LSTM`, named `lstm`, and a dense `output` on its last hidden state.
 
     It maps (N, steps, step_features), oldest step first, to (N, out_features). The steps may
@@ -25,16 +23,13 @@ class LSTMForecaster(nn.Module):
     def __init__(
         self, step_features: int, out_features: int = 1, *, width: int = 64, depth: int = 1
     ) -> None:
-        super().__init__()
         sizes = {
             "step_features": step_features,
             "out_features": out_features,
             "width": width,
             "depth": depth,
         }
-        for name, size in sizes.items():
-            check_count(name, size)
-        self._arguments = {name: int(size) for name, size in sizes.items()}
+        super().__init__(sizes)
         self.lstm = nn.LSTM(int(step_features), int(width), int(depth), batch_first=True)
         self.output = nn.Linear(width, out_features)
         self.reset_parameters()
@@ -56,7 +51,3 @@ class LSTMForecaster(nn.Module):
                 f"but a row of x has the shape {tuple(x.shape[1:])}."
             )
         return self.output(self.lstm(x)[0][:, -1])
-
-    def declaration(self) -> dict[str, Any]:
-        """Return the class name and arguments that rebuild this architecture."""
-        return {"type": type(self).__name__, **self._arguments}

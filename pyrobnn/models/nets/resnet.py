@@ -1,13 +1,11 @@
 """Residual networks (He et al., 2016)."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
-from pyrobnn.settings import check_count
+from pyrobnn.models.nets.base import BuiltIn
 
 
-class ResNet18(nn.Module):
+class ResNet18(BuiltIn):
     """torchvision's ResNet-18, untrained: (N, in_channels, H, W) -> (N, num_classes).
 
     The layers keep torchvision's names, so its state dicts load where the sizes agree.
@@ -20,10 +18,7 @@ class ResNet18(nn.Module):
     def __init__(self, in_channels: int = 3, num_classes: int = 10) -> None:
         from torchvision.models import resnet18
 
-        super().__init__()
-        self._arguments = {"in_channels": in_channels, "num_classes": num_classes}
-        for name, size in self._arguments.items():
-            check_count(name, size)
+        super().__init__({"in_channels": in_channels, "num_classes": num_classes})
         stock = resnet18(num_classes=num_classes)
         if in_channels != 3:
             stock.conv1 = nn.Conv2d(in_channels, 64, 7, stride=2, padding=3, bias=False)
@@ -36,7 +31,3 @@ class ResNet18(nn.Module):
         for layer in body:
             x = layer(x)
         return output(x.flatten(1))
-
-    def declaration(self) -> dict[str, Any]:
-        """Return the class name and arguments that rebuild this architecture."""
-        return {"type": type(self).__name__, **self._arguments}

@@ -1,13 +1,12 @@
 """ResNet-20 (He et al., 2016) in the form that sampling papers use: FRN and Swish."""
 
 import math
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
+from pyrobnn.models.nets.base import BuiltIn
 from pyrobnn.network import FRN
-from pyrobnn.settings import check_count
 
 _TRUNCATED_STD = 0.8796256610342398  # of a standard normal that is cut off at ±2
 
@@ -29,7 +28,7 @@ class _Residual(nn.Module):
         return silu(y + self.shortcut(x))
 
 
-class ResNet20(nn.Module):
+class ResNet20(BuiltIn):
     """ResNet20-FRN-Swish: (N, in_channels, H, W) -> (N, num_classes), with 274,042 weights.
 
     The layers are `stem`, `norm`, `blocks.0` to `blocks.8` (three each of 16, 32 and 64 channels)
@@ -42,10 +41,7 @@ class ResNet20(nn.Module):
     """
 
     def __init__(self, in_channels: int = 3, num_classes: int = 10) -> None:
-        super().__init__()
-        self._arguments = {"in_channels": in_channels, "num_classes": num_classes}
-        for name, size in self._arguments.items():
-            check_count(name, size)
+        super().__init__({"in_channels": in_channels, "num_classes": num_classes})
         widths = [16] * 4 + [32] * 3 + [64] * 3
         self.stem, self.norm = nn.Conv2d(in_channels, 16, 3, padding=1), FRN(16)
         self.blocks = nn.Sequential(*map(_Residual, widths, widths[1:]))
@@ -63,7 +59,3 @@ class ResNet20(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.blocks(silu(self.norm(self.stem(x)))).mean((2, 3)))
-
-    def declaration(self) -> dict[str, Any]:
-        """Return the class name and arguments that rebuild this architecture."""
-        return {"type": type(self).__name__, **self._arguments}

@@ -1,10 +1,8 @@
 """The residual network for small images of He et al. (2016), with batch normalisation."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
-from pyrobnn.settings import check_count
+from pyrobnn.models.nets.base import BuiltIn
 
 
 def _normalized_conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Sequential:
@@ -24,7 +22,7 @@ class _Residual(nn.Module):
         return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
 
 
-class SmallResNet(nn.Module):
+class SmallResNet(BuiltIn):
     """A BatchNorm-ReLU ResNet: (N, in_channels, H, W) -> (N, num_classes).
 
     The layers are `stem`, `blocks.0`, ... (stages of 16, 32 and 64 channels) and, after a mean over
@@ -37,10 +35,7 @@ class SmallResNet(nn.Module):
     """
 
     def __init__(self, in_channels: int = 3, num_classes: int = 10, *, depth: int = 1) -> None:
-        super().__init__()
-        self._arguments = {"in_channels": in_channels, "num_classes": num_classes, "depth": depth}
-        for name, size in self._arguments.items():
-            check_count(name, size)
+        super().__init__({"in_channels": in_channels, "num_classes": num_classes, "depth": depth})
         widths = [16] * (1 + depth) + [32] * depth + [64] * depth
         self.stem = _normalized_conv(in_channels, 16, 3)
         self.blocks = nn.Sequential(*map(_Residual, widths, widths[1:]))
@@ -48,7 +43,3 @@ class SmallResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.blocks(self.stem(x).relu()).mean((2, 3)))
-
-    def declaration(self) -> dict[str, Any]:
-        """Return the class name and arguments that rebuild this architecture."""
-        return {"type": type(self).__name__, **self._arguments}

@@ -1,17 +1,15 @@
 """A small Transformer for sequences of tokens."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from pyrobnn.data.words import PADDING
 from pyrobnn.errors import DataError, SettingError
-from pyrobnn.settings import check_count
+from pyrobnn.models.nets.base import BuiltIn
 
 _EMBEDDING_SCALE = 0.02  # at torch's 1, a word that is seen a few times stays mostly noise
 
 
-class TransformerClassifier(nn.Module):
+class TransformerClassifier(BuiltIn):
     """Stock pre-norm encoder layers: int64 tokens (N, length) -> logits (N, out_features).
 
     The layers are `embedding`, `positions`, `blocks.0`, ..., `norm` and `output`, which reads the
@@ -37,7 +35,6 @@ class TransformerClassifier(nn.Module):
         depth: int = 2,
         heads: int = 4,
     ) -> None:
-        super().__init__()
         sizes = {
             "vocabulary_size": vocabulary_size,
             "out_features": out_features,
@@ -46,11 +43,9 @@ class TransformerClassifier(nn.Module):
             "depth": depth,
             "heads": heads,
         }
-        for name, size in sizes.items():
-            check_count(name, size)
+        super().__init__(sizes)
         if width % heads:
             raise SettingError(f"width must be a multiple of heads, but they are {width}, {heads}.")
-        self._arguments = {name: int(size) for name, size in sizes.items()}
         self.embedding = nn.Embedding(vocabulary_size, width)
         self.positions = nn.Embedding(max_tokens, width)
         self.blocks = nn.ModuleList(
@@ -82,7 +77,3 @@ class TransformerClassifier(nn.Module):
             vectors = block(vectors, src_key_padding_mask=padded)
         kept = ~padded.unsqueeze(-1)
         return self.output((self.norm(vectors) * kept).sum(1) / kept.sum(1))
-
-    def declaration(self) -> dict[str, Any]:
-        """Return the class name and arguments that rebuild this architecture."""
-        return {"type": type(self).__name__, **self._arguments}
