@@ -20,6 +20,8 @@ from pyrobnn.data.declared import Data
 from pyrobnn.data.splits import load_split
 
 TARGETS = {"concrete": -2.90, "energy": -0.60, "yacht": -0.40, "wine": -0.93}
+# Adam's rate is the best of 0.003, 0.006, 0.012 and 0.02 on 10,000 held-out training images.
+RATES = {"adam": 0.012, "muon": 0.02}
 
 
 def ours(split, seed):
@@ -90,8 +92,9 @@ def peer(split, seed):
 
 
 def spell(values):
-    error = np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-    return f"{np.mean(values):.3f} ± {error:.3f}"
+    if len(values) == 1:
+        return f"{values[0]:.3f}"
+    return f"{np.mean(values):.3f} ± {np.std(values, ddof=1) / math.sqrt(len(values)):.3f}"
 
 
 def table(name, splits):
@@ -114,29 +117,34 @@ def table(name, splits):
     )
 
 
-def images(rows):
-    """Fit LeNet with no settings, and then a deep ensemble in at least the same time."""
+def images(rows, seeds):
+    """Fit LeNet with no settings, and then deep ensembles in at least the same time."""
     split = load_split(Data(source="fashion-mnist", normalize=True, train_rows=rows), 0)
-    torch.manual_seed(0)
-    model = pb.BNN(pb.LeNet(), likelihood=pb.Categorical())
+    results = {}
 
-    def timed(method):
+    def timed(method, seed):
+        torch.manual_seed(seed)
+        model = pb.BNN(pb.LeNet(), likelihood=pb.Categorical())
         started = time.process_time()
-        post = pb.fit(model, split.train, method, progress=False)
+        post = pb.fit(model, split.train, method, seed=seed, progress=False)
         return post, time.process_time() - started
 
-    posts = {"No method given": timed(None)}
-    one, two = (timed(pb.MAP(epochs=epochs))[1] for epochs in (1, 2))
-    epochs = math.ceil(posts["No method given"][1] / (5 * min(two - one, one)))
-    member = pb.MAP(epochs=epochs, lr=0.003)  # the better rate in the PX-SGHMC study, on validation
-    posts[f"Five networks of {epochs} epochs"] = timed(pb.Ensemble(method=member))
-    for name, (post, seconds) in posts.items():
+    def scored(name, method, seed):
+        post, seconds = timed(method, seed)
         scores = pb.diagnostics.evaluate(post, split.test)
-        yield (
-            name,
-            *(f"{scores[key]:.3f}" for key in ("nll", "accuracy", "ece")),
-            f"{seconds:.0f} s",
-        )
+        results.setdefault(name, []).append([*map(scores.get, ("nll", "accuracy", "ece")), seconds])
+        return seconds
+
+    budget = np.mean([scored("No method given", None, seed) for seed in range(seeds)])
+    for optimizer, lr in RATES.items():
+        one, two = (timed(pb.MAP(epochs=n, optimizer=optimizer), 0)[1] for n in (1, 2))
+        epochs = math.ceil(budget / (5 * min(two - one, one)))
+        method = pb.Ensemble(method=pb.MAP(epochs=epochs, lr=lr, optimizer=optimizer))
+        for seed in range(seeds):
+            scored(f"Five networks, {epochs} epochs of {optimizer.capitalize()}", method, seed)
+    for name, runs in results.items():
+        *scores, seconds = np.transpose(runs)
+        yield name, *map(spell, scores), f"{seconds.mean():.0f} s"
 
 
 def main():
@@ -145,6 +153,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--splits", type=int, default=20)
     parser.add_argument("--images", type=int, help="Train on this many images, not on all.")
+    parser.add_argument("--seeds", type=int, default=3, help="For the images.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -161,8 +170,10 @@ def main():
         title = f"Test log-likelihood over {options.splits} splits; CPU time on {hardware()}"
         print_table(title, header, (table(name, options.splits) for name in names))
     if "fashion-mnist" in options.only:
-        title = f"LeNet on Fashion-MNIST; CPU time on {hardware()}"
-        print_table(title, ["", "NLL", "Accuracy", "ECE", "Time"], images(options.images))
+        title = f"LeNet on Fashion-MNIST over {options.seeds} seeds; CPU time on {hardware()}"
+        print_table(
+            title, ["", "NLL", "Accuracy", "ECE", "Time"], images(options.images, options.seeds)
+        )
 
 
 if __name__ == "__main__":

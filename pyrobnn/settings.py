@@ -42,6 +42,13 @@ def check_positive(label: str, value: object, zero: bool = False) -> None:
     raise SettingError(f"{label} must be {wanted}, not {value!r}.")
 
 
+def check_share(label: str, value: object) -> None:
+    """Raise unless `value` is a number strictly between 0 and 1."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+    if not isinstance(number, numbers.Real) or not 0 < float(number) < 1:
+        raise SettingError(f"{label} must lie between 0 and 1, not {value!r}.")
+
+
 def check_choice(label: str, value: object, choices: Iterable[str]) -> None:
     """Raise unless `value` is one of `choices`."""
     choices = list(choices)

@@ -142,7 +142,7 @@ def test_run_prints_a_summary_and_resumes(cli, tmp_path):
         ("compare houses.csv --target price --method linear.toml", "needs a 'type'"),
         ("compare houses.csv --target price --model quick.toml", "Unknown key 'type'"),
         ("compare houses.csv --target price --missing dorp", "Did you mean 'drop'"),
-        ("compare houses.csv --target price --test-fraction 20", "below 1"),
+        ("compare houses.csv --target price --test-fraction 20", "between 0 and 1"),
         ("compare houses.csv --target price --workers 0", "at least 1"),
         ("compare houses.csv --target price --device gpu", "'gpu'"),
         ("compare houses.csv --target price --out houses.csv", "houses.csv"),

@@ -10,7 +10,7 @@ from pyrobnn.data.named import BEIJING, IMAGES, PYTHON_DOCS, SINUSOID, SST2, TAB
 from pyrobnn.data.subgroups import check_subgroup
 from pyrobnn.data.tables import TableOptions
 from pyrobnn.errors import SettingError
-from pyrobnn.settings import check_count, check_fields, check_positive
+from pyrobnn.settings import check_count, check_fields, check_share
 
 HELD_OUT = "held-out"
 NAMED_OOD = (HELD_OUT, PYTHON_DOCS)  # the OOD sets of a table that are not files
@@ -82,10 +82,8 @@ class Data(TableOptions):
         if self.subgroup is not None:
             check_subgroup(self.subgroup)
         for name in ("test_fraction", "valid_fraction"):
-            if (fraction := getattr(self, name)) is not None:
-                check_positive(name, fraction)
-                if fraction >= 1:
-                    raise SettingError(f"{name} must be below 1, as in 0.2, not {fraction!r}.")
+            if getattr(self, name) is not None:
+                check_share(name, getattr(self, name))
         check_distinct_counts("splits", self.splits)
         if not self.name:
             object.__setattr__(self, "name", Path(self.source).name.split(".")[0])

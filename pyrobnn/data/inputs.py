@@ -77,6 +77,11 @@ def take(x: Inputs, rows: int | slice | Tensor) -> Inputs:
     return map_inputs(lambda part: part[rows], x)
 
 
+def in_batches(x: Inputs, size: int) -> list[Inputs]:
+    """Cut `x` into views of `size` rows; the last may be shorter."""
+    return [take(x, slice(at, at + size)) for at in range(0, num_rows(x), size)]
+
+
 def concatenate(batches: Sequence[Any]) -> Inputs:
     """Join batches of inputs along their rows."""
     first = batches[0]

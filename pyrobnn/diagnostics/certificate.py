@@ -4,7 +4,6 @@ docs/certificates.md has the statement and its proof.
 """
 
 import math
-import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,14 +20,14 @@ from pyrobnn.diagnostics.scores import check_posterior
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
 from pyrobnn.inference.checks import check_rows
 from pyrobnn.models import Likelihood, LowRank
+from pyrobnn.models.head import Head
 from pyrobnn.models.priors.entries import is_matrix
 from pyrobnn.models.priors.low_rank import matrix_shape
-from pyrobnn.network.head import features, head_network
 from pyrobnn.network.probe import probe
 from pyrobnn.posterior import GaussianPosterior, Posterior
 from pyrobnn.posterior.base import preprocess
 from pyrobnn.posterior.latents import prior_precision
-from pyrobnn.settings import check_count
+from pyrobnn.settings import check_count, check_share
 
 GROUP = 64  # rows that one drawn network is scored on
 
@@ -119,8 +118,7 @@ def certify(
     Raises:
         IncompatibleError: With the reason, if the bound would be void or needs `vouch`.
     """
-    if not isinstance(confidence, numbers.Real) or not 0 < confidence < 1:
-        raise SettingError(f"confidence must lie between 0 and 1, like 0.95, not {confidence!r}.")
+    check_share("confidence", confidence)
     if not isinstance(vouch, bool):
         raise SettingError(f"vouch must be True or False, not {vouch!r}.")
     check_count("tried", tried)
@@ -200,10 +198,9 @@ def sampled_errors(post: Posterior, rows: Rows, count: int, seed: int) -> Iterat
     batches: Iterator[Batch]
     if rows.in_memory:
         found = probe(network, take(rows.tensors()[0], slice(2)))
-        if found.head and model.only_head_is_random(found) and len(rows) < groups.numel():
-            parts = [features(network, found.head, x) for x, _ in rows.batches(found.batch_size)]
-            rows = model.rows((torch.cat(parts), rows.tensors()[1]))
-            network = head_network(network, found.head)
+        if model.only_head_is_random(found) and len(rows) < groups.numel():
+            head = Head(model, found)
+            network, rows = head.model.network, head.rows(rows)
         batches = map(rows.select, groups.to(network.device))
     else:
         batches = rows.subset(groups.flatten()).batches(groups.shape[1])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from pyrobnn import bounds
 from pyrobnn.data.inputs import check_finite
 from pyrobnn.diagnostics.scores import check_posterior
 from pyrobnn.diagnostics.spectra import check_factored
@@ -20,7 +21,7 @@ from pyrobnn.network.factored import factor_names
 from pyrobnn.posterior import MeanFieldPosterior, Posterior
 from pyrobnn.posterior.correlated import CorrelatedPosterior
 from pyrobnn.posterior.divergence import site_divergence
-from pyrobnn.settings import check_count, check_positive
+from pyrobnn.settings import check_count, check_share
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,9 +50,7 @@ def pac_bayes_complexity(
     import pandas as pd
 
     check_posterior(post)
-    check_positive("confidence", confidence)
-    if confidence >= 1:
-        raise SettingError(f"confidence must be below 1, such as 0.95, not {confidence!r}.")
+    check_share("confidence", confidence)
     if not isinstance(post, MeanFieldPosterior | CorrelatedPosterior):
         raise IncompatibleError(
             f"A posterior from {post.record.method} has no KL from its prior. Fit with "
@@ -76,7 +75,7 @@ def pac_bayes_complexity(
     count, rows = post.record.num_data, {}
 
     def term(kl: float) -> float:
-        return math.sqrt((kl + math.log(2 * math.sqrt(count) / (1 - confidence))) / (2 * count))
+        return bounds.mcallester(0.0, kl, count, 1 - confidence)
 
     for wanted in ranks:
         check_count("Each of ranks", wanted)

@@ -7,7 +7,6 @@ intervals short where they can be.
 """
 
 import math
-import numbers
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -17,10 +16,11 @@ from torch import Tensor
 
 from pyrobnn.diagnostics.held_out import held_out
 from pyrobnn.diagnostics.scores import check_posterior
-from pyrobnn.errors import DataError, IncompatibleError, SettingError, warn
+from pyrobnn.errors import DataError, IncompatibleError, warn
 from pyrobnn.models.likelihoods.base import is_counted
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.classification import pick
+from pyrobnn.settings import check_share
 
 _ROUNDING = 1e-12  # keeps a count that ties with the threshold inside the interval
 
@@ -95,11 +95,10 @@ def conformalize(post: Posterior, data: Any, level: float = 0.9, *, seed: int = 
         DataError: If the rows are too few for the level, or are the training rows.
     """
     check_posterior(post)
-    if not isinstance(level, numbers.Real) or not 0 < level < 1:
-        raise SettingError(f"level must lie between 0 and 1, as 0.9 does, not {level!r}.")
+    check_share("level", level)
     x, y = held_out(post, data, "the posterior", "new rows would be covered too seldom")
     # The level as written, since in floats 100 · 0.55 exceeds 55.
-    exact, level = Fraction(str(level)), float(level)
+    exact, level = Fraction(str(float(level) if isinstance(level, Tensor) else level)), float(level)
     needed = math.ceil(exact / (1 - exact))
     if len(y) < needed:
         raise DataError(

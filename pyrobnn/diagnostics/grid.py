@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn import seeds
-from pyrobnn.data.inputs import Inputs, named_parts, num_rows, take
+from pyrobnn.data.inputs import Inputs, named_parts
 from pyrobnn.data.rows import Rows
 from pyrobnn.diagnostics.scores import Tally, score
 from pyrobnn.errors import IncompatibleError
@@ -24,9 +24,9 @@ from pyrobnn.inference import AutoLaplace
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
 from pyrobnn.inference.laplace.tuning import Tuning
 from pyrobnn.inference.methods import Laplace
-from pyrobnn.inference.methods.map import score as score_at_mode
+from pyrobnn.inference.one_network import score_weights
 from pyrobnn.models import BNN, Categorical, Isotropic
-from pyrobnn.network.head import features, head_network
+from pyrobnn.models.head import Head
 from pyrobnn.network.probe import Probe, probe
 from pyrobnn.posterior import ClassificationPrediction, GaussianPosterior
 from pyrobnn.posterior.gaussian import MAX_OUTPUTS
@@ -64,13 +64,11 @@ class Grid:
             )
         self._whole, self._found, self._model = model, found, model
         self._settings, self._seed, self._advance = settings, seed, advance
+        self._head: Head | None = None
         # Features with positions may differ in length from one batch of a loader to the next.
         if model.only_head_is_random(found) and (train.in_memory or found.output.ndim == 2):
-            assert found.head
-            plan = {
-                block: prior for block, prior in model.plan.items() if block.module == found.head
-            }
-            self._model = model.replace(network=head_network(model.network, found.head), plan=plan)
+            self._head = Head(model, found)
+            self._model = self._head.model
             inputs, targets = zip(*self._runs(train), strict=True)
             train = self._model.rows((torch.cat(inputs), torch.cat(targets)))  # type: ignore[arg-type]
         self._train, self._expansions = train, self._expand(train)
@@ -123,20 +121,17 @@ class Grid:
 
     def _runs(self, rows: Rows) -> Iterator[tuple[Inputs, Tensor]]:
         """Yield runs of rows as the swept model takes them: as features, if it is the head."""
-        found, headless = self._found, self._model is not self._whole
+        found = self._found
         numbers = sum(part[0].numel() for part in named_parts(next(rows.batches(1))[0]).values())
-        if not headless:
-            weights = sum(block.size for block in self._model.random_blocks())
-            numbers += found.output[0].numel() * min(found.activations, weights)
+        if self._head is None:
+            numbers += found.output[0].numel() * min(found.activations, self._model.num_random)
         room = 8 if found.output.is_cuda else 1  # a GPU pays for each run, not for its size
         for x, y in rows.batches(max(1, room * min(_MAX_ROWS, _MAX_NUMBERS // numbers))):
-            if headless:
-                assert found.head
+            if self._head is not None:
                 # Every batch reads all the weights, so its activations should outweigh them.
                 stored = sum(block.size for block in self._whole.plan)
                 size = max(found.batch_size, min(stored // found.activations, 4 * found.batch_size))
-                batches = (take(x, slice(at, at + size)) for at in range(0, num_rows(x), size))
-                x = torch.cat([features(self._whole.network, found.head, b) for b in batches])
+                x = self._head.features(x, size)
             yield x, y
             self._advance(len(y))
 
@@ -144,7 +139,7 @@ class Grid:
         model, values = self._model, {}
         found = probe(model.network, next(train.batches(2))[0])
         if model.likelihood.sites(found.output):
-            values = score_at_mode(model, {}, train, found.batch_size)[1]
+            values = score_weights(model, {}, train, found.batch_size)[1]
         return {
             structure: AutoLaplace(model, structure=structure).expand(
                 model,

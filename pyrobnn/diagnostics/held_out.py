@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyrobnn.data.provenance import Exposure
 from pyrobnn.errors import DataError, warn
-from pyrobnn.inference.inheriting import exposure_to
+from pyrobnn.inference.provenance import exposure_to
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess
 

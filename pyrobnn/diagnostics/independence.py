@@ -6,7 +6,7 @@ from torch import Tensor
 from pyrobnn.data.provenance import Exposure
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.inference.inheriting import exposure_to
+from pyrobnn.inference.provenance import exposure_to
 from pyrobnn.posterior import Posterior
 
 _REMEDY = (

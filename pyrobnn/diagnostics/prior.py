@@ -18,7 +18,7 @@ from pyrobnn.inference import fit
 from pyrobnn.inference.methods import Method
 from pyrobnn.inference.problem import Problem
 from pyrobnn.models import BNN
-from pyrobnn.models.display import Summary
+from pyrobnn.models.display import Printed, Summary
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count
@@ -34,7 +34,7 @@ _RESCALE = "Standardise the data, or set the prior's scale, as in Isotropic(scal
 
 
 @dataclass(frozen=True, repr=False)
-class PriorCheck:
+class PriorCheck(Printed):
     """The real targets beside sets of targets that the prior made up for the same inputs.
 
     Attributes:
@@ -49,12 +49,6 @@ class PriorCheck:
     replicated: Array
     table: pd.DataFrame
     warnings: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
     def _summary(self) -> Summary:
         rows = [[str(name), *(f"{v:.4g}" for v in row)] for name, row in self.table.iterrows()]

@@ -9,6 +9,7 @@ from typing import Any
 
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.convergence import MAX_RHAT, MIN_ESS, MIN_LENGTH
+from pyrobnn.posterior import Record
 
 # What widens a method's predictions, and what narrows them.
 _OVERCONFIDENT = {
@@ -189,7 +190,7 @@ def _overfit(entry: Entry) -> str:
     if entry.post.has_chains:
         more = _scaled(record.settings, num_chains=2)
         return f"more chains, as in {more}, or a smaller `Isotropic(scale=...)`"
-    return _OVERCONFIDENT.get(record.method, "`Ensemble()` or `SGHMC()`")
+    return _OVERCONFIDENT.get(_kind(record), "`Ensemble()` or `SGHMC()`")
 
 
 def _underfit(entry: Entry) -> str:
@@ -201,7 +202,13 @@ def _underfit(entry: Entry) -> str:
         return remedy
     if record.settings.get("predictive") == "sampled":
         return '`Laplace(predictive="linearized")`, since sampled networks underfit'
-    return _UNDERCONFIDENT.get(record.method, "a longer fit, or `Laplace()`")
+    return _UNDERCONFIDENT.get(_kind(record), "a longer fit, or `Laplace()`")
+
+
+def _kind(record: Record) -> str:
+    """Name the method whose remedies apply: Laplace's do to an ensemble of it."""
+    inner = record.settings.get("method") or {}
+    return "laplace" if inner.get("type") == "Laplace" else record.method
 
 
 def _scaled(settings: Mapping[str, Any], **factors: float) -> str:

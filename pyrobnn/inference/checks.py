@@ -9,7 +9,7 @@ from pyrobnn.data.inputs import Inputs, check_finite, named_parts, num_rows, tak
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, IncompatibleError
-from pyrobnn.models import BNN, Frozen
+from pyrobnn.models import BNN
 from pyrobnn.models.likelihoods.base import is_counted
 from pyrobnn.models.likelihoods.own import check_own
 from pyrobnn.network.indices import check_indices
@@ -116,7 +116,7 @@ def batch_norm_warnings(model: BNN) -> list[str]:
         for name, module in model.network.module.named_modules()
         if isinstance(module, nn.modules.batchnorm._BatchNorm)
     }
-    frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}
+    frozen = model.frozen_modules()
     untrained = [
         name
         for name, norm in norms.items()

@@ -8,16 +8,21 @@ from pyrobnn import ranks
 from pyrobnn.curvature import memory_needed
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.inference import checks
-from pyrobnn.inference.costs import nominal_seconds, slowness
+from pyrobnn.inference.costs import muon_seconds, nominal_seconds, slowness
+from pyrobnn.inference.laplace.structure import enough_columns
 from pyrobnn.inference.limits import total_memory
-from pyrobnn.inference.methods import MAP, PXSGHMC, SGHMC, VI, Ensemble, Laplace, Method
+from pyrobnn.inference.methods import MAP, METHODS, PXSGHMC, SGHMC, VI, Ensemble, Laplace, Method
 from pyrobnn.inference.problem import Problem
-from pyrobnn.models import Frozen, Isotropic, LowRank, RankOne, ScaleMixture
+from pyrobnn.models import Frozen, LowRank, RankOne, ScaleMixture
+from pyrobnn.settings import build, declare
 
 _SECONDS = 20.0  # nominal ones, without a time budget
 _FEWEST_STEPS, _USUAL_STEPS = 4000, 10_000  # of a chain, with its warm-up
 _FEWEST_CHAINS, _MOST_CHAINS, _DRAWS = 4, 16, 400
 _USUAL_MEMBERS, _MOST_MEMBERS = 5, 10
+_MUON_WEIGHTS = 10_000  # fewer are as well off with Adam, whose rate for them is high
+_MUON_MEMBERS = 3  # these share the epochs that one network takes under Adam
+_REFITTED = 1.25  # Laplace trains a quarter as long again under the prior that it has tuned
 _LONGEST = 3  # times the usual epochs, however large the budget
 _FULL_WEIGHTS = 600  # beyond these, tuning a full curvature takes longer than training a member
 _TUNING_SECONDS = 1.0  # nominal; what Laplace spends beside its passes over the data
@@ -26,17 +31,18 @@ _TUNING_SECONDS = 1.0  # nominal; what Laplace spends beside its passes over the
 def choose(problem: Problem, time_budget: float | None) -> tuple[Method, str]:
     """Return a method, and a sentence on what it is and why.
 
-    Without a budget the choice depends on sizes alone. With one, a few steps are timed, and a
-    checkpoint remembers the result.
+    Without a budget the choice depends on sizes alone. With one, a few steps are timed. A
+    checkpoint remembers the choice, so that neither the clock nor a later rule changes it.
     """
-    speed = 1.0
-    if time_budget is not None:
-        place = problem.checkpoint.next("timing")
-        speed = ranks.from_rank(0, (place.read("state") or [slowness(problem)])[0])
-        place.write("state", speed, {})
-    planner = _Planner(problem, (time_budget or _SECONDS) / speed, bool(time_budget))
-    method, what = ranks.from_rank(0, planner.plan())  # the ranks' memories may differ
-    return method, f"No method was given: chose {what}."
+    place = problem.checkpoint.next("choice")
+    if saved := ranks.from_rank(0, place.read("state")):
+        return build(saved[0]["method"], METHODS, "the checkpoint"), saved[0]["sentence"]
+    seconds = _SECONDS if time_budget is None else time_budget / slowness(problem)
+    planned = _Planner(problem, seconds, time_budget is not None).plan()
+    method, what = ranks.from_rank(0, planned)  # the ranks' speeds and memories may differ
+    sentence = f"No method was given: chose {what}."
+    place.write("state", {"method": declare(method), "sentence": sentence}, {})
+    return method, sentence
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class _Planner:
             return Laplace(), "Laplace, because the network is already trained"
         if gaussian and checks.batch_norm_warnings(model):
             return self._laplace("samplers cannot train batch statistics")
-        if gaussian and self._is_open_classifier():
+        if gaussian and model.is_open_classifier():
             return self._laplace("it tunes the scales that set a classifier's confidence")
         if sampler is not None:
             chains = f"{type(sampler).__name__} with {sampler.num_chains} chains"
@@ -73,11 +79,6 @@ class _Planner:
         steps = self.seconds / nominal_seconds(problem, problem.batch_size(None), 2)
         sizes = self._sampler_sizes(2, steps, 30) if self.strict else {}
         return self._sampler()(**sizes), f"{self._sampler().__name__}, {reason}"
-
-    def _is_open_classifier(self) -> bool:
-        model = self.problem.model
-        priors = (model.plan[block] for block in model.random_blocks())
-        return model.likelihood.task == "classification" and all(p == Isotropic() for p in priors)
 
     def _suits_vi(self) -> bool:
         """Tell whether the priors are those made for VI: low rank, rank one or a scale mixture."""
@@ -116,30 +117,43 @@ class _Planner:
         """Size one Laplace fit, and then as many more as there is time for."""
         problem, (usual, epoch) = self.problem, self._usual_training()
         # Exact curvature takes about half an epoch for each output, and there are two passes.
-        outputs = problem.probe.output[0].numel()
-        sampled = outputs > max(2, usual / 10) and len(problem.rows) >= 10_000
-        fixed = (2 + (1 if sampled else min(outputs, 20))) * epoch + _TUNING_SECONDS
-        size = int(self.seconds / (1.25 * usual * epoch + fixed))  # a quarter more to refit
-        size = max(1, min(size, self._most_members()))
+        outputs, columns = problem.probe.output[0].numel(), enough_columns(len(problem.rows))
+        sampled = outputs > max(2 * columns, usual / 10)
+        fixed = (2 + (columns if sampled else min(outputs, 20))) * epoch + _TUNING_SECONDS
+        optimizer, fewest = "adam", 1
+        # Where Adam has time to finish several members, they are the better ones.
+        hurried = _MUON_MEMBERS * (_REFITTED * usual * epoch + fixed) > _SECONDS
+        if hurried and (slower := self._muon_slowdown()):
+            optimizer, fewest = "muon", 1 if self.strict else _MUON_MEMBERS
+            usual, epoch = math.ceil(usual / _MUON_MEMBERS), slower * epoch
+        size = int(self.seconds / (_REFITTED * usual * epoch + fixed))
+        size = max(1, min(max(size, fewest), self._most_members()))
         epochs = usual
         if self.strict:
             # `fixed` is a rough figure, and must not leave the network untrained.
-            share, each = self.seconds / size, 1.25 * epoch
+            share, each = self.seconds / size, _REFITTED * epoch
             affordable = max((share - fixed) / each, min(share / 2 / each, usual))
             epochs = max(1, min(int(affordable), _LONGEST * usual))
         if epochs < usual:
             reason += f"; the time budget cuts training to {epochs} of the usual {usual} epochs"
-        weights = sum(block.size for block in problem.model.random_blocks())
         one = Laplace(
-            structure="kron" if size > 1 and weights > _FULL_WEIGHTS else "auto",
-            mc_samples=1 if sampled else None,
-            training=MAP(epochs=epochs),
+            structure="kron" if size > 1 and problem.model.num_random > _FULL_WEIGHTS else "auto",
+            mc_samples=columns if sampled else None,
+            training=MAP(epochs=epochs, optimizer=optimizer),
         )
         if size == 1:
             return one, f"Laplace, because {reason}"
-        return Ensemble(
-            method=one, size=size
-        ), f"an ensemble of {size} Laplace fits, because {reason}"
+        what = f"an ensemble of {size} Laplace fits, because {reason}"
+        return Ensemble(method=one, size=size), what
+
+    def _muon_slowdown(self) -> float | None:
+        """Return the factor that Muon puts on a step's time, if it is worth that."""
+        problem, model = self.problem, self.problem.model
+        whole = problem.from_scratch and not model.point_names()
+        if problem.is_small or not whole or model.num_random < _MUON_WEIGHTS:
+            return None
+        extra = muon_seconds(problem) / nominal_seconds(problem, problem.batch_size(None))
+        return 1 + extra if 0 < extra <= 1 else None
 
     def _early_stopped_members(self) -> int:
         """Return how many MAP fits to make if a regression has more weights than targets, or 0.
@@ -148,7 +162,7 @@ class _Planner:
         """
         problem, (usual, epoch) = self.problem, self._usual_training()
         targets = len(problem.rows) * math.prod(problem.target_shape)
-        weights = sum(block.size for block in problem.model.random_blocks())
+        weights = problem.model.num_random
         if problem.model.likelihood.task != "regression" or targets >= weights:
             return 0
         affordable = int(self.seconds / (1.2 * usual * epoch))

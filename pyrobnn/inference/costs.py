@@ -5,6 +5,7 @@ import time
 import torch
 
 from pyrobnn import seeds
+from pyrobnn.inference import muon
 from pyrobnn.inference.problem import Problem
 
 # Seconds on one slow core. Only their proportions matter once a step has been timed.
@@ -20,6 +21,12 @@ def nominal_seconds(problem: Problem, rows: int, chains: int = 1) -> float:
     size = sum(weight.numel() for weight in weights)
     chain = _PER_CHAIN + _PER_WEIGHT * size + _PER_OPERATION * operations
     return _PER_TENSOR * len(weights) + chains * chain
+
+
+def muon_seconds(problem: Problem) -> float:
+    """Return what Muon adds to a step. An operation above includes its backward pass."""
+    matrices = muon.hidden_matrices(problem.target(points=True))
+    return _PER_TENSOR * len(matrices) + _PER_OPERATION / 3 * muon.multiplications(matrices)
 
 
 def slowness(problem: Problem) -> float:

@@ -16,9 +16,10 @@ from pyrobnn.errors import IncompatibleError, SettingError, warn
 from pyrobnn.inference import checks
 from pyrobnn.inference.checkpoints.scope import guarded
 from pyrobnn.inference.choice import choose
-from pyrobnn.inference.inheriting import prior_start, trace_provenance
+from pyrobnn.inference.inheriting import prior_start
 from pyrobnn.inference.methods import Method
 from pyrobnn.inference.problem import Problem, target_shape_of, with_state_of
+from pyrobnn.inference.provenance import trace_provenance
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import preprocess

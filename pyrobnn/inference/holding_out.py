@@ -20,8 +20,12 @@ def may_overfit(problem: Problem) -> bool:
     return targets < _TARGETS_PER_WEIGHT * size and len(problem.rows) >= MIN_ROWS
 
 
-def hold_out(problem: Problem) -> tuple[Rows, Rows]:
-    """Return the rows to train on, and a random 15% (4 to 2000) to hold out."""
-    order = torch.randperm(len(problem.rows), generator=seeds.generator(problem.seed, "held out"))
+def hold_out(problem: Problem, seed: int | None = None) -> tuple[Rows, Rows]:
+    """Return the rows to train on, and a random 15% (4 to 2000) to hold out.
+
+    They are chosen by the problem's own seed, unless another is given.
+    """
+    generator = seeds.generator(problem.seed if seed is None else seed, "held out")
+    order = torch.randperm(len(problem.rows), generator=generator)
     count = min(max(round(_SHARE * len(order)), 4), _MOST)
     return problem.rows.subset(order[count:]), problem.rows.subset(order[:count])

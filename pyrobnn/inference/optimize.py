@@ -1,7 +1,7 @@
 """Optimisers over a target's flat vector."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.errors import DivergenceError
+from pyrobnn.inference import muon
 from pyrobnn.inference.checkpoints.folder import Checkpoint, Loop
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.inference.targets import DirectTarget
@@ -36,6 +37,7 @@ def adam(
     *,
     steps: int,
     lr: float,
+    matrices: Sequence[muon.Matrix] = (),
     label: str | None = None,
     stop: Callable[[int], bool] | None = None,
     checkpoint: Checkpoint | None = None,
@@ -44,7 +46,8 @@ def adam(
     """Minimise in place with Adam (β = 0.9, 0.99) under a cosine decay; return the steps taken.
 
     `gradient(step)` is evaluated at `parameters`. `stop(steps_taken)` is asked now and then.
-    `carried` holds whatever else those two change, for the `checkpoint` to keep.
+    `carried` holds whatever else those two change, for the `checkpoint` to keep. Any `matrices`
+    take Muon's steps instead, from Adam's momentum and at `lr / muon.ADAM_SHARE`.
     The kernel is `torch.optim.Adam`'s, whose bookkeeping costs as much as a small network's step.
     """
     mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
@@ -56,9 +59,14 @@ def adam(
     with progress_bar(label, steps) as advance:
         advance(loop.done)
         for step in range(loop.done + 1, steps + 1):
-            tensors: Any = [parameters], [gradient(step)], [mean], [square], [], [count.fill_(step)]
+            slope, before = gradient(step), [parameters[where].clone() for where, _ in matrices]
+            tensors: Any = [parameters], [slope], [mean], [square], [], [count.fill_(step)]
             rate = lr * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
             torch._fused_adam_(*tensors, lr=rate, **_ADAM)
+            for (where, shape), old in zip(matrices, before, strict=True):
+                ahead = slope[where].lerp(mean[where], _ADAM["beta1"])  # as in Nesterov's method
+                move = muon.direction(ahead.view(shape)).flatten()
+                torch.sub(old, move, alpha=rate / muon.ADAM_SHARE, out=parameters[where])
             if step % 32 == 0:  # keep what has no gradient out of the slow subnormal numbers
                 square.clamp_min_(1e-20)
                 for state in (parameters, mean):
@@ -75,6 +83,20 @@ def adam(
                     return step
             loop.reached(step, finished=step == steps)
     return steps
+
+
+def approach(
+    target: DirectTarget,
+    position: Tensor,
+    batch_size: int | None,
+    generator: torch.Generator,
+    *,
+    steps: int,
+    lr: float,
+) -> int:
+    """Move a chain's start, (size,), towards the mode in place; return the steps taken."""
+    gradients = target.gradients(position[None], batch_size, [generator]).hold_scales()
+    return adam(position, lambda _: gradients()[0], steps=steps, lr=lr)
 
 
 def polish(target: DirectTarget, position: Tensor, iterations: int) -> int:
@@ -103,7 +125,7 @@ def training_mode(model: BNN, on: bool = True) -> Iterator[None]:
     """Switch dropout and batch statistics on or off for a block. Frozen layers stay off."""
     modules = dict(model.network.module.named_modules())
     before = {name: module.training for name, module in modules.items()}
-    frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}
+    frozen = model.frozen_modules()
     frozen -= {block.module for block, prior in model.plan.items() if not isinstance(prior, Frozen)}
     for name, module in modules.items():
         module.training = on and name not in frozen

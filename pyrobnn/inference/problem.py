@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from pyrobnn import seeds
@@ -13,7 +12,7 @@ from pyrobnn.inference.checkpoints.folder import Checkpoint
 from pyrobnn.inference.inheriting import prior_start
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.models import BNN, Frozen, Point
-from pyrobnn.network.head import features, head_network
+from pyrobnn.models.head import Head
 from pyrobnn.network.initialization import fresh_weights
 from pyrobnn.network.probe import Probe, probe
 from pyrobnn.posterior import MixturePosterior, Posterior
@@ -36,6 +35,7 @@ class Problem:
         checkpoint: Where its loops keep their state.
         keeps_partial: Whether Ctrl-C gives the draws or members so far.
         index: Which ensemble member this is.
+        ensemble_seed: In a member, a seed that the other members have too.
     """
 
     model: BNN
@@ -52,6 +52,7 @@ class Problem:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     keeps_partial: bool = False
     index: int = 0
+    ensemble_seed: int | None = None
 
     @property
     def is_small(self) -> bool:
@@ -106,8 +107,7 @@ class Problem:
 
     def on_features(self) -> "Problem | None":
         """Return the same problem for the last layer alone, if nothing before it can change."""
-        head, network = self.probe.head, self.model.network
-        free = set(self._free_names())
+        head, free = self.probe.head, set(self._free_names())
         blocks = {b: prior for b, prior in self.model.plan.items() if b.module == head}
         alone = free <= {name for block in blocks for name in block.shapes}
         fixed_rows = all(rows is None or rows.in_memory for rows in (self.rows, self.valid))
@@ -115,19 +115,10 @@ class Problem:
             return None
         if not blocks or any(block.aliases for block in blocks):
             return None
-        model = self.model.replace(network=head_network(network, head), plan=blocks)
-
-        def cache(rows: Rows) -> Rows:
-            with torch.no_grad():
-                parts = [features(network, head, x) for x, _ in rows.batches(self.probe.batch_size)]
-            cached = model.rows((torch.cat(parts), rows.tensors()[1]))
-            cached.batch_size = rows.batch_size
-            return cached
-
-        rows = cache(self.rows)
-        found = probe(model.network, next(rows.batches(2))[0])
-        valid = None if self.valid is None else cache(self.valid)
-        return replace(self, model=model, rows=rows, valid=valid, probe=found)
+        last = Head(self.model, self.probe)
+        rows, valid = last.rows(self.rows), self.valid and last.rows(self.valid)
+        found = probe(last.model.network, next(rows.batches(2))[0])
+        return replace(self, model=last.model, rows=rows, valid=valid, probe=found)
 
     def from_features(self, posterior: Posterior) -> None:
         """Put a posterior that was fitted `on_features` back on the whole network."""
@@ -156,7 +147,7 @@ def with_state_of(model: BNN, init: Posterior, index: int) -> BNN:
 
     That is its `Point()` weights, and its buffers outside `Frozen()` layers.
     """
-    frozen = {block.module for block, prior in model.plan.items() if isinstance(prior, Frozen)}
+    frozen = model.frozen_modules()
     buffers = model.network.module.named_buffers()
     own = {name: buffer for name, buffer in buffers if name.rpartition(".")[0] not in frozen}
     own |= {name: model.network.weights[name] for name in model.point_names()}

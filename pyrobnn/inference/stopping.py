@@ -1,4 +1,4 @@
-"""Early stopping for VI, by the log score of its predictions on held-out rows."""
+"""Early stopping on held-out rows: for VI by its predictions, and for MAP by its one network."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,11 @@ from torch import Tensor
 
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import DivergenceError
+from pyrobnn.inference.one_network import score_weights
+from pyrobnn.inference.optimize import training_mode
+from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.base import Values
 
 
 class EarlyStopping:
@@ -63,3 +67,36 @@ class EarlyStopping:
             raise DivergenceError("The held-out loss was never finite. Lower lr.")
         for parameter, best in zip(parameters, self.best, strict=True):
             parameter.copy_(best)
+
+
+class BestNetwork:
+    """Keeps the best state on held-out rows, and says when to give up on a better one."""
+
+    resumable = ("_best", "best_step", "own", "_position", "_buffers")
+
+    def __init__(self, target: DirectTarget, rows: Rows, batch_size: int, patient: bool) -> None:
+        self._target, self._rows = target, rows
+        self._batch_size, self._patient = batch_size, patient
+        self._best, self.best_step = math.inf, 0
+        self.own: Values = {}
+        self._position, self._buffers = torch.empty(0), list[Tensor]()
+
+    def look(self, position: Tensor, step: int, steps: int) -> bool:
+        model = self._target.model
+        with training_mode(model, False):
+            weights = model.weights(self._target.constrain(position))
+            loss, own = score_weights(model, weights, self._rows, self._batch_size)
+        if loss < self._best:
+            self._best, self.best_step, self.own = loss, step, own
+            self._position = position.clone()
+            self._buffers = [buffer.clone() for buffer in model.network.module.buffers()]
+        return not self._patient and step - self.best_step > 0.4 * steps
+
+    def restore(self) -> Values:
+        if not self.best_step:
+            raise DivergenceError("The held-out loss was never finite. Lower lr.")
+        for buffer, best in zip(
+            self._target.model.network.module.buffers(), self._buffers, strict=True
+        ):
+            buffer.copy_(best)
+        return self._target.constrain(self._position)

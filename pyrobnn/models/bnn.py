@@ -13,7 +13,7 @@ from pyrobnn.data.inputs import Inputs, as_inputs, as_tensor, map_inputs, num_ro
 from pyrobnn.data.provenance import Provenance
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
-from pyrobnn.models.display import describe
+from pyrobnn.models.display import Printed, Summary, describe
 from pyrobnn.models.likelihoods import Likelihood
 from pyrobnn.models.plan import LastLayer, Plan, Priors, make_plan
 from pyrobnn.models.priors import Frozen, Isotropic, Point
@@ -26,7 +26,7 @@ from pyrobnn.network.probe import Probe, probe
 _serial = itertools.count()
 
 
-class BNN:
+class BNN(Printed):
     """A Bayesian neural network, and a Pyro model called as `model(x, y=None, num_data=None)`.
 
     The trace has the priors' sites (named after the parameters, for `Isotropic`), the
@@ -119,15 +119,27 @@ class BNN:
             observed = None if y is None else likelihood.align(one, y)
             return pyro.sample("obs", entries.to_event(event_dim), obs=observed)
 
-    def __repr__(self) -> str:
-        return describe(self).text()
-
-    def _repr_html_(self) -> str:
-        return describe(self).html()
-
     def random_blocks(self) -> list[Block]:
         """List the blocks that are neither `Point()` nor `Frozen()`."""
         return [b for b, prior in self.plan.items() if not isinstance(prior, Point | Frozen)]
+
+    @property
+    def num_random(self) -> int:
+        """How many weights are random."""
+        return sum(block.size for block in self.random_blocks())
+
+    def open_blocks(self) -> list[Block]:
+        """List the random blocks whose prior scale is left out, and so may be tuned."""
+        return [block for block, prior in self.plan.items() if prior == Isotropic()]
+
+    def is_open_classifier(self) -> bool:
+        """Tell whether this is a classifier with every prior scale left out."""
+        classifies = self.likelihood.task == "classification"
+        return classifies and self.open_blocks() == self.random_blocks()
+
+    def frozen_modules(self) -> set[str]:
+        """Name the layers that hold a `Frozen()` parameter."""
+        return {block.module for block, prior in self.plan.items() if isinstance(prior, Frozen)}
 
     def only_head_is_random(self, found: Probe) -> bool:
         """Tell whether all random weights lie in a final linear layer, and nowhere else."""
@@ -239,6 +251,9 @@ class BNN:
         keys = {name: f"{self._store_prefix}.{name}" for name in self.point_names()}
         stored = {name: store[key] for name, key in keys.items() if key in store}
         return self.with_weights(stored) if stored else self
+
+    def _summary(self) -> Summary:
+        return describe(self)
 
     def _find_last_layer(self, found: Probe) -> None:
         if self._last_layer is not None:

@@ -47,6 +47,19 @@ class Summary:
         return f'<div style="line-height:1.5">{"".join(pieces)}</div>'
 
 
+class Printed:
+    """Prints as its `_summary`, in a terminal and in a notebook."""
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+
 def describe(model: Any) -> Summary:
     """Tabulate the prior of each parameter of a `BNN`."""
     rows = [
@@ -59,10 +72,9 @@ def describe(model: Any) -> Summary:
         for name, shape in block.shapes.items()
     ]
     total = sum(block.size for block in model.plan)
-    random = sum(block.size for block in model.random_blocks())
     title = (
         f"BNN({type(model.network.module).__name__}, likelihood={model.likelihood}): "
-        f"{random:,} of {total:,} weights are random"
+        f"{model.num_random:,} of {total:,} weights are random"
     )
     return Summary(title, table=[("parameter", "shape", "prior"), *rows])
 

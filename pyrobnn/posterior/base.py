@@ -15,6 +15,7 @@ from pyrobnn.data.columns import listing
 from pyrobnn.data.inputs import (
     Inputs,
     check_finite,
+    in_batches,
     map_inputs,
     named_parts,
     num_rows,
@@ -25,8 +26,8 @@ from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.rows import Rows, digest
 from pyrobnn.errors import DataError, DivergenceError
 from pyrobnn.models import BNN, Categorical
-from pyrobnn.models.display import Summary, describe
-from pyrobnn.network.head import features, head_network
+from pyrobnn.models.display import Printed, Summary, describe
+from pyrobnn.models.head import Head
 from pyrobnn.network.indices import check_indices
 from pyrobnn.network.probe import Probe, probe
 from pyrobnn.posterior.classification import ClassificationPrediction
@@ -46,7 +47,7 @@ _OUTPUT_BUDGET = 2**25  # outputs held at once, over draws and rows
 _DRAW_BUDGET = 2**22  # weights drawn at once
 
 
-class Posterior(ABC):
+class Posterior(Printed, ABC):
     """What `fit` returns: predict with it, draw from it, save it and diagnose it.
 
     If it was fitted with `preprocessing`, inputs and targets are given raw and results come in
@@ -70,12 +71,6 @@ class Posterior(ABC):
         self.preprocessing: Preprocessing | None = None
         self.sample_stats: Values = {}
         self.has_chains = False
-
-    def __repr__(self) -> str:
-        return self._summary().text()
-
-    def _repr_html_(self) -> str:
-        return self._summary().html()
 
     def _summary(self) -> Summary:
         """Return what printing shows: the cost and caveats of the fit, and the model."""
@@ -109,8 +104,7 @@ class Posterior(ABC):
             with torch.set_grad_enabled(wants_graph(inputs)):
                 found = probe(self.model.network, take(inputs, slice(2)))
                 size = max(1, _OUTPUT_BUDGET // (found.output[0].numel() * (num_samples or 500)))
-                for at in range(0, num_rows(inputs), size):
-                    rows = take(inputs, slice(at, at + size))
+                for rows in in_batches(inputs, size):
                     parts.append(self._predict(rows, found, num_samples, seed))
         prediction = type(parts[0]).join(parts)
         if self.preprocessing is None or self.task != "regression":
@@ -220,9 +214,7 @@ class Posterior(ABC):
         return 1, num_samples or DEFAULT_DRAWS
 
     def _chunk_size(self) -> int:
-        return max(
-            1, min(_DRAW_BUDGET // max(1, sum(b.size for b in self.model.random_blocks())), 128)
-        )
+        return max(1, min(_DRAW_BUDGET // max(1, self.model.num_random), 128))
 
     def _predict(self, x: Inputs, found: Probe, num_samples: int | None, seed: int) -> Prediction:
         return self._average(*self._outputs(x, found, num_samples or 100, seed))
@@ -234,10 +226,10 @@ class Posterior(ABC):
     def _run(self, chunks: Iterator[Values], x: Inputs, found: Probe) -> tuple[Tensor, Values]:
         """Put drawn networks through `x`."""
         model, network, size = self.model, self.model.network, found.batch_size
-        batches = [take(x, slice(at, at + size)) for at in range(0, num_rows(x), size)]
-        if found.head and model.only_head_is_random(found):
-            batches = [torch.cat([features(network, found.head, batch) for batch in batches])]
-            network, size = head_network(network, found.head), num_rows(x) * 128
+        batches = in_batches(x, size)
+        if model.only_head_is_random(found):
+            head = Head(model, found)
+            network, batches, size = head.model.network, [head.features(x)], num_rows(x) * 128
         # Mapping over draws pays only while the activations of several fit in the cache.
         together = size // min(size, num_rows(x))
         outputs, own = [], []

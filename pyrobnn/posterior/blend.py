@@ -11,13 +11,14 @@ from torch import Tensor
 from pyrobnn import seeds
 from pyrobnn.posterior.cdf import CDF
 from pyrobnn.posterior.classification import ClassificationPrediction
-from pyrobnn.posterior.display import summarize
+from pyrobnn.posterior.display import PrintedPrediction
 from pyrobnn.posterior.predictive_draws import PredictiveDraws
-from pyrobnn.posterior.regression import aligned, check_share
+from pyrobnn.posterior.regression import aligned
+from pyrobnn.settings import check_share
 
 
 @dataclass(frozen=True, repr=False)
-class StackedPrediction:
+class StackedPrediction(PrintedPrediction):
     """y ~ Σ_k shares_k · parts_k, with the results of `RegressionPrediction`, in float64.
 
     Attributes:
@@ -27,12 +28,6 @@ class StackedPrediction:
 
     parts: tuple[Any, ...]
     shares: tuple[float, ...]
-
-    def __repr__(self) -> str:
-        return summarize(self).text()
-
-    def _repr_html_(self) -> str:
-        return summarize(self).html()
 
     @property
     def is_discrete(self) -> bool:

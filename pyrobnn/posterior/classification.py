@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.models.likelihoods.base import check_labels, is_counted
-from pyrobnn.posterior.display import summarize
+from pyrobnn.posterior.display import PrintedPrediction
 from pyrobnn.posterior.regression import aligned
 
 
@@ -26,7 +26,7 @@ def pick(log_probs: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
 
 
 @dataclass(frozen=True, repr=False)
-class ClassificationPrediction:
+class ClassificationPrediction(PrintedPrediction):
     """Class probabilities averaged over the posterior.
 
     With one label a row, the average is all that is kept. With several (pixels, tokens), each
@@ -49,12 +49,6 @@ class ClassificationPrediction:
     class_dim: int = -1
     mean_log_probs: Tensor | None = None
     ignore_index: int | None = None
-
-    def __repr__(self) -> str:
-        return summarize(self).text()
-
-    def _repr_html_(self) -> str:
-        return summarize(self).html()
 
     @classmethod
     def from_logits(

@@ -5,26 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn.models.display import Summary
+from pyrobnn.models.display import Printed, Summary
 
 _SHOWN = 5
 
 
-def summarize(prediction: Any) -> Summary:
-    """Tabulate a prediction's first entries, under the names of its attributes."""
-    if hasattr(prediction, "log_probs"):
-        shape, (best, classes) = prediction.probs.shape, prediction.log_probs.max(-1)
-        columns = {"top class": classes, "its probability": best.exp()}
-        names: tuple[str, ...] = ("entropy", "mutual_information")
-    else:
-        shape, columns = prediction.mean.shape, {}
-        names = ("mean", "std", "epistemic_std", "aleatoric_std")
-    columns |= {name: getattr(prediction, name) for name in names}
-    first = columns[names[0]]
-    rows = [
-        [", ".join(map(str, index)), *(f"{own[index].item():.5g}" for own in columns.values())]
-        for index in itertools.islice(np.ndindex(*first.shape), _SHOWN)
-    ]
-    rows += [["..."] + [""] * len(columns)] * (first.numel() > _SHOWN)
-    title = f"{type(prediction).__name__}(shape={tuple(shape)})"
-    return Summary(title, table=[["index", *columns], *rows])
+class PrintedPrediction(Printed):
+    """Prints its first entries, under the names of its attributes."""
+
+    def _summary(self) -> Summary:
+        prediction: Any = self
+        if hasattr(prediction, "log_probs"):
+            shape, (best, classes) = prediction.probs.shape, prediction.log_probs.max(-1)
+            columns = {"top class": classes, "its probability": best.exp()}
+            names: tuple[str, ...] = ("entropy", "mutual_information")
+        else:
+            shape, columns = prediction.mean.shape, {}
+            names = ("mean", "std", "epistemic_std", "aleatoric_std")
+        columns |= {name: getattr(prediction, name) for name in names}
+        first = columns[names[0]]
+        rows = [
+            [", ".join(map(str, index)), *(f"{own[index].item():.5g}" for own in columns.values())]
+            for index in itertools.islice(np.ndindex(*first.shape), _SHOWN)
+        ]
+        rows += [["..."] + [""] * len(columns)] * (first.numel() > _SHOWN)
+        title = f"{type(prediction).__name__}(shape={tuple(shape)})"
+        return Summary(title, table=[["index", *columns], *rows])

@@ -13,12 +13,13 @@ from pyrobnn import seeds
 from pyrobnn.models.likelihoods import Likelihood
 from pyrobnn.models.likelihoods.summaries import moments
 from pyrobnn.posterior.cdf import CDF
-from pyrobnn.posterior.display import summarize
-from pyrobnn.posterior.regression import aligned, check_share
+from pyrobnn.posterior.display import PrintedPrediction
+from pyrobnn.posterior.regression import aligned
+from pyrobnn.settings import check_share
 
 
 @dataclass(frozen=True, repr=False)
-class DistributionPrediction:
+class DistributionPrediction(PrintedPrediction):
     """y ~ shift + scale · Σ_s w_s likelihood(outputs_s), row by row.
 
     It has the results of `RegressionPrediction`, and computes them in float64.
@@ -38,12 +39,6 @@ class DistributionPrediction:
     shape: tuple[int, ...]
     shift: float = 0.0
     scale: float = 1.0
-
-    def __repr__(self) -> str:
-        return summarize(self).text()
-
-    def _repr_html_(self) -> str:
-        return summarize(self).html()
 
     @property
     def is_discrete(self) -> bool:

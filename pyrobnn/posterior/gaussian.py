@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.curvature import Covariance, Curvature, Linearization
-from pyrobnn.data.inputs import Inputs, concatenate, num_rows, take
+from pyrobnn.data.inputs import Inputs, concatenate, in_batches
 from pyrobnn.errors import IncompatibleError, warn
 from pyrobnn.models import BNN, Bernoulli
 from pyrobnn.network.probe import Probe
@@ -49,6 +49,7 @@ class GaussianPosterior(Posterior):
         curvature_scale: Its factor, from the likelihood's temperature and the tuned noise.
         values: The likelihood's sites, at their tuned values.
         log_evidence: The Laplace estimate of log p(y | x) at those values, at temperature 1.
+        unseen: Only while an ensemble is being fitted, this member's logits on held-out rows.
     """
 
     form = "gaussian"
@@ -67,6 +68,7 @@ class GaussianPosterior(Posterior):
         super().__init__(model, target_shape)
         self.curvature, self.curvature_scale = curvature, curvature_scale
         self.values, self.log_evidence, self.predictive = values, log_evidence, predictive
+        self.unseen: Any = None
 
     @cached_property
     def covariance(self) -> Covariance:
@@ -147,7 +149,7 @@ class GaussianPosterior(Posterior):
             outputs, _ = super()._outputs(x, found, count, seed)
         else:
             linearization, size = self.linearization, max(1, found.batch_size // 16)
-            batches = [take(x, slice(at, at + size)) for at in range(0, num_rows(x), size)]
+            batches = in_batches(x, size)
             changes = [
                 torch.cat([linearization.jvp(batch, offsets) for batch in batches], 1)
                 for offsets in self._offsets(count, seed)
@@ -168,8 +170,7 @@ class GaussianPosterior(Posterior):
             )
         linearization, step = self.linearization, max(1, _COVARIANCE_BUDGET // size**2)
         parts: list[Any] = []
-        for at in range(0, num_rows(x), step):
-            rows = take(x, slice(at, at + step))
+        for rows in in_batches(x, step):
             moments = self.covariance.output_moments(linearization, rows, dtype=torch.float64)
             if self.task == "regression":
                 self._check_grid(*moments, num_samples)

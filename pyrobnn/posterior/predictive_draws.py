@@ -10,7 +10,7 @@ from torch import Tensor
 from pyrobnn import seeds
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.models.likelihoods.base import check_labels
-from pyrobnn.models.likelihoods.gaussian import NOISE
+from pyrobnn.models.likelihoods.noise import NOISE
 from pyrobnn.posterior.classification import pick
 from pyrobnn.posterior.components import Regression
 from pyrobnn.posterior.distribution import DistributionPrediction

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pyrobnn.data.inputs import as_tensor, check_finite
-from pyrobnn.errors import DataError, SettingError
+from pyrobnn.errors import DataError
 from pyrobnn.models.likelihoods.base import reshape_targets
-from pyrobnn.posterior.display import summarize
+from pyrobnn.posterior.display import PrintedPrediction
+from pyrobnn.settings import check_share
 
 _PAIRWISE_COMPONENTS = 128  # beyond this the CRPS integrates numerically
 _CHUNK = 2**22
@@ -26,14 +27,8 @@ def aligned(y: Any, like: Tensor) -> Tensor:
     return reshape_targets(targets, tuple(like.shape[1:]), like)
 
 
-def check_share(label: str, value: float) -> None:
-    """Raise unless `value` lies strictly between 0 and 1."""
-    if not 0 < value < 1:
-        raise SettingError(f"{label} must lie between 0 and 1, not {value!r}.")
-
-
 @dataclass(frozen=True, repr=False)
-class RegressionPrediction:
+class RegressionPrediction(PrintedPrediction):
     """y ~ Σ_s w_s N(loc_s, covariance_s + noise_s²), row by row.
 
     Sampled networks give a component each, with no covariance of their own; a linearised
@@ -51,12 +46,6 @@ class RegressionPrediction:
     weights: Tensor
     covariance: Tensor | None = None
     is_discrete = False
-
-    def __repr__(self) -> str:
-        return summarize(self).text()
-
-    def _repr_html_(self) -> str:
-        return summarize(self).html()
 
     @property
     def mean(self) -> Tensor:

@@ -18,7 +18,7 @@ def count_parameters(posterior: Posterior) -> int:
     weights = model.network.weights
     count = sum(weights[name].numel() for name in model.point_names())
     if isinstance(posterior, GaussianPosterior):
-        count += sum(block.size for block in model.random_blocks())
+        count += model.num_random
     if isinstance(posterior, CorrelatedPosterior) and posterior.triangular:
         size = posterior.layout.size
         count -= size * (size + 1) // 2  # the zeros of the triangle

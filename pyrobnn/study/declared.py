@@ -13,7 +13,14 @@ from pyrobnn.data.named import IMAGES, TABLES
 from pyrobnn.diagnostics.scores import LEVEL
 from pyrobnn.errors import SettingError
 from pyrobnn.inference.methods import Laplace
-from pyrobnn.settings import check_choice, check_count, check_fields, check_positive, suggest
+from pyrobnn.settings import (
+    check_choice,
+    check_count,
+    check_fields,
+    check_positive,
+    check_share,
+    suggest,
+)
 from pyrobnn.study.arms import Arm, read_arm, read_method
 from pyrobnn.study.carried import is_carried
 from pyrobnn.study.model import Model, read_model
@@ -64,8 +71,7 @@ class Study:
     def __post_init__(self) -> None:
         check_distinct_counts("seeds", self.seeds)
         check_fields(self, check_count, "num_samples", "steps")
-        if not 0 < self.level < 1:
-            raise SettingError(f"level must lie between 0 and 1, as in 0.95, not {self.level!r}.")
+        check_share("level", self.level)
         for key in ("data", "models", "methods"):
             check_names(key, [entry.name for entry in getattr(self, key)])
         own = [arm.model for arm in self.methods if arm.model]

@@ -10,9 +10,10 @@ import pandas as pd
 from pyrobnn.data.columns import find_column
 from pyrobnn.data.preprocessing import Preprocessing
 from pyrobnn.data.tables import TableOptions, read_inputs
-from pyrobnn.errors import DataError, IncompatibleError, SettingError
+from pyrobnn.errors import DataError, IncompatibleError
 from pyrobnn.network.functional import check_device
 from pyrobnn.posterior import load
+from pyrobnn.settings import check_share
 from pyrobnn.study import console
 
 
@@ -38,8 +39,7 @@ def predict_table(
         seed: Fixes the posterior draws.
         device: Where to compute.
     """
-    if not 0 < level < 1:
-        raise SettingError(f"--level must lie between 0 and 1, as in 0.95, not {level:g}.")
+    check_share("--level", level)
     check_device(device)
     post = load(saved, device=device)
     if post.preprocessing is None:

@@ -8,7 +8,7 @@ from pyrobnn.data.declared import Data
 from pyrobnn.errors import SettingError
 from pyrobnn.inference.methods import MAP, METHODS, Laplace
 from pyrobnn.models.declared import build_priors
-from pyrobnn.settings import build, check_count, check_fields, check_positive
+from pyrobnn.settings import build, check_count, check_fields, check_positive, check_share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,5 +98,4 @@ class Certify:
 
     def __post_init__(self) -> None:
         check_fields(self, check_count, "num_samples", "tried")
-        if not 0 < self.confidence < 1:
-            raise SettingError(f"confidence must lie between 0 and 1, not {self.confidence!r}.")
+        check_share("confidence", self.confidence)

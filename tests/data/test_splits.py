@@ -144,7 +144,7 @@ def test_the_public_sets_have_their_known_sizes(data_dir, source, train, test, f
         ({"source": "concrete", "test_fraction": 0.3}, "'test_fraction' does not apply"),
         ({"source": "diabetes", "augment": True}, "'augment' does not apply"),
         ({"source": "wine", "task": "classification"}, "'task' does not apply"),
-        ({"source": "mnist", "valid_fraction": 10}, "below 1"),
+        ({"source": "mnist", "valid_fraction": 10}, "between 0 and 1"),
         ({"source": "mnist", "ood": ["held-out"]}, "needs 'classes'"),
         ({"source": "mnist", "ood": ["yacht"]}, "not 'yacht'"),
         ({"source": "mnist", "splits": [1, 1]}, "different numbers"),

@@ -82,6 +82,23 @@ def test_a_budget_buys_epochs_and_then_members(picked):
     assert long.size > 5
 
 
+def test_a_large_convolutional_network_gets_members_trained_by_muon(picked, monkeypatch):
+    def convolutional(channels):
+        layers = nn.Linear(3, 256), nn.Unflatten(1, (4, 64)), nn.Conv1d(4, channels, 5)
+        layers += nn.Conv1d(channels, channels, 5), nn.AdaptiveAvgPool1d(1), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(channels, 1))
+
+    method = picked(20_000, net=convolutional(64), classify=True)
+    assert (method.size, method.method.training) == (3, pb.MAP(epochs=6, optimizer="muon"))
+    timed = picked(20_000, net=convolutional(64), classify=True, time_budget=10_000)
+    assert timed.size > 3 and timed.method.training == pb.MAP(epochs=18, optimizer="muon")
+    # Its cost, a small network and time to spare each rule it out.
+    assert picked(20_000, (512, 512), classify=True).training.optimizer == "adam"
+    assert picked(20_000, net=convolutional(16), classify=True).training.optimizer == "adam"
+    monkeypatch.setattr(choice, "_SECONDS", 1e5)
+    assert picked(20_000, net=convolutional(64), classify=True).method.training.optimizer == "adam"
+
+
 def test_a_short_budget_still_trains_and_says_what_it_cut(picked):
     method = picked(300, time_budget=0.5)
     assert method.training.epochs > 10
@@ -91,7 +108,7 @@ def test_a_short_budget_still_trains_and_says_what_it_cut(picked):
 def test_a_timed_choice_fits_and_is_remembered_by_its_checkpoint(tmp_path, monkeypatch):
     model, data = pb.BNN(small_net(), likelihood=pb.Gaussian()), regression()
     first = pb.fit(model, data, time_budget=0.2, checkpoint=tmp_path, progress=False)
-    monkeypatch.setattr(choice, "slowness", lambda problem: 1e-3)
+    monkeypatch.setattr(choice, "_Planner", None)  # a later rule must not change the fit either
     again = pb.fit(model, data, time_budget=0.2, checkpoint=tmp_path, progress=False)
     assert torch.equal(summary(first.predict(data[0])), summary(again.predict(data[0])))
     with pytest.raises(pb.SettingError, match="leave method out"):

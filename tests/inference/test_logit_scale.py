@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import pyrobnn as pb
+from pyrobnn.inference.laplace import members, mode
 from tests import problems
 
 TUNE = pb.MAP(logit_scale="tune")
@@ -54,3 +55,52 @@ def test_refusals():
         pb.fit(problems.linear_model(), (problems.X, problems.Y), TUNE)
     with pytest.raises(pb.SettingError, match="'tune'"):
         pb.MAP(logit_scale="auto")
+
+
+def noisy_classes(rows):
+    x = torch.randn(rows, 8)
+    return x, torch.distributions.Categorical(logits=3 * x[:, :3].sin()).sample()
+
+
+def laplace_members(data, **options):
+    model = pb.BNN(pb.MLP(8, 3, hidden=[24]), likelihood=pb.Categorical())
+    method = pb.Ensemble(method=pb.Laplace(structure="kron", training=pb.MAP(epochs=20)), size=3)
+    return pb.fit(model, data, method, **options)
+
+
+def test_a_members_factor_moves_its_mean_logits_alone():
+    x, y = noisy_classes(100)
+    member = laplace_members((x, y)).members[0]
+    sharper = members._sharpened(member, 1.5)
+    (mean, covariance), (new_mean, new_covariance) = member.joint(x[:4]), sharper.joint(x[:4])
+    torch.testing.assert_close(new_mean, 1.5 * mean)
+    torch.testing.assert_close(new_covariance, covariance, atol=1e-4, rtol=1e-3)
+    assert sharper.record.settings["logit_scale"] == sharper.predictive.logit_scale
+
+
+def test_an_ensemble_is_calibrated_as_a_whole(tmp_path):
+    train, (x, y) = noisy_classes(150), noisy_classes(2000)
+    post = laplace_members(train, valid=(x, y))
+
+    def nll(factor):
+        parts = [members._sharpened(member, factor).predict(x).probs for member in post.members]
+        return nn.functional.nll_loss(torch.stack(parts).mean(0).log(), y)
+
+    assert nll(1.0) < min(nll(0.92), nll(1.08))
+    assert "suits their average on 2,000 held-out rows" in post.record.notes[0]
+    post.save(tmp_path / "post")
+    torch.testing.assert_close(pb.load(tmp_path / "post").predict(x).probs, post.predict(x).probs)
+
+
+def test_members_hold_out_the_same_rows(monkeypatch):
+    held, hold_out = [], mode.hold_out
+
+    def spy(*arguments):
+        held.append((parts := hold_out(*arguments))[1].tensors()[0])
+        return parts
+
+    monkeypatch.setattr(mode, "hold_out", spy)
+    post = laplace_members(noisy_classes(100))
+    assert len(held) == 3 and all(rows.equal(held[0]) for rows in held)
+    assert "on 15 held-out rows" in post.record.notes[0]
+    assert all(member.unseen is None for member in post.members)

@@ -1,12 +1,10 @@
 """The geometry of a hand-written Pyro model, by dense algebra on its trace."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.distributions.util import scale_and_mask
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints, kl_divergence
 
@@ -36,7 +34,7 @@ class TracedGeometry:
         positions = torch.arange(len(mode), device=mode.device)
         self._where = torch.cat([positions[target.layout.slices[name]] for name in self._moving])
         self.origin = mode.new_zeros(len(self._where))
-        observed = (site["value"] for site in self._observed(self._at_mode))
+        observed = (site["value"] for site in target.observed(self._at_mode))
         self.num_data = float(max((len(y) if y.ndim else 1 for y in observed), default=1))
         precision = torch.autograd.functional.hessian(self._prior_potential, self.origin)
         root, failed = torch.linalg.cholesky_ex(precision.double())
@@ -71,23 +69,10 @@ class TracedGeometry:
     def _prior_potential(self, change: Tensor) -> Tensor:
         return -self._trace(change).log_prob_sum(lambda name, _: name in self._moving)
 
-    def _observed(self, trace: Any) -> Iterator[dict[str, Any]]:
-        for name, site in trace.nodes.items():
-            if site["type"] != "sample" or site_is_subsample(site):
-                continue
-            if not site["infer"].get("_deterministic") and name not in self._target.layout.shapes:
-                if any(
-                    frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"]
-                ):
-                    raise IncompatibleError(
-                        f"The site {name!r} is subsampled, but a walk needs all its rows."
-                    )
-                yield site
-
     def _divergence(self, old: Any, new: Any) -> Tensor:
         """Sum KL(old ‖ new) over the observed sites."""
         terms = []
-        for site in self._observed(new):
+        for site in self._target.observed(new):
             try:
                 if isinstance(site["fn"], dist.Unit):
                     raise NotImplementedError

@@ -9,7 +9,6 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions.util import scale_and_mask
 from pyro.infer.autoguide import AutoContinuous, init_to_median
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints, kl_divergence
 
@@ -181,22 +180,13 @@ def _gauss_newton(target: TracedTarget, mode: Tensor) -> Tensor:
 
     def objective(position: Tensor) -> Tensor:
         trace, jacobian = target.trace(position)
-        total = -jacobian
-        for name, site in trace.nodes.items():
-            if (
-                site["type"] != "sample"
-                or site_is_subsample(site)
-                or site["infer"].get("_deterministic")
-            ):
-                continue
-            if any(frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"]):
-                raise IncompatibleError(
-                    f"The site {name!r} is subsampled; laplace_approximation needs all its rows."
-                )
+        total = -jacobian - trace.log_prob_sum(lambda name, _: name in target.layout.shapes)
+        for site in target.observed(trace):
             term = -site["fn"].log_prob(site["value"])
-            if name not in target.layout.shapes and not isinstance(site["fn"], dist.Unit):
+            if not isinstance(site["fn"], dist.Unit):
                 with contextlib.suppress(NotImplementedError):
-                    term = kl_divergence(at_mode.nodes[name]["fn"], site["fn"]).expand_as(term)
+                    old = at_mode.nodes[site["name"]]["fn"]
+                    term = kl_divergence(old, site["fn"]).expand_as(term)
             total = total + scale_and_mask(term, site["scale"], site["mask"]).sum()
         return total
 

@@ -15,7 +15,7 @@ from pyrobnn.inference.diffusion.plan import SOLVERS, make_plan
 from pyrobnn.inference.diffusion.traced import TracedGeometry, find_mode, moving_sites
 from pyrobnn.inference.diffusion.walk import WALKS, Geometry, fitting_rank, take_walk
 from pyrobnn.inference.laplace.structure import check_gaussian_priors
-from pyrobnn.inference.methods.map import score
+from pyrobnn.inference.one_network import score_weights
 from pyrobnn.inference.targets import DirectTarget, Target, TracedTarget
 from pyrobnn.inference.targets.from_call import rows_of_call
 from pyrobnn.models import BNN
@@ -153,7 +153,7 @@ class LaplaceDiffusionKernel(MCMCKernel):
         )
         self._target: Target = DirectTarget(model, rows, found.output)
         if self._given_params is None:
-            held = score(model, {}, rows, plan.batch_size)[1]
+            held = score_weights(model, {}, rows, plan.batch_size)[1]
         else:
             values = self._target.constrain(self._given_mode())
             held = {site.name: values[site.name] for site in model.likelihood.sites(found.output)}

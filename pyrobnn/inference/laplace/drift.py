@@ -12,7 +12,7 @@ from pyrobnn.curvature.pooling import QuickPooling
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.laplace.scoring import some_batches
 from pyrobnn.models import Likelihood
-from pyrobnn.network.head import features, head_network
+from pyrobnn.models.head import Head
 from pyrobnn.network.probe import Probe
 from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.base import Values
@@ -51,9 +51,9 @@ def fitting_temperature(posterior: GaussianPosterior, rows: Rows, found: Probe, 
     limit = min(max(len(rows) // 16, 64), 256)
     batches = some_batches(rows, limit, rows.pass_size(found.batch_size))
     inputs, targets = [x for x, _ in batches], sum(y.numel() for _, y in batches)
-    if found.head and model.only_head_is_random(found):
-        inputs = [features(network, found.head, x) for x in inputs]
-        network = head_network(network, found.head)
+    if model.only_head_is_random(found):
+        head = Head(model, found)
+        network, inputs = head.model.network, [head.features(x) for x in inputs]
     generator = seeds.generator(seed, "temperature", device=network.device)
     offsets = posterior.covariance.sample(_DRAWS, generator)
     offsets = offsets if latents.whitening is None else latents.whitening.push(offsets)

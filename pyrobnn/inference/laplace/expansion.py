@@ -16,7 +16,7 @@ from pyrobnn.data.inputs import Inputs
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.ignoring import hide_ignored
 from pyrobnn.models import BNN
-from pyrobnn.models.likelihoods.gaussian import LOG_NOISE_MEAN, LOG_NOISE_SCALE, NOISE
+from pyrobnn.models.likelihoods.noise import LOG_NOISE_MEAN, LOG_NOISE_SCALE, NOISE
 from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.latents import Latents
 

@@ -9,6 +9,7 @@ from pyrobnn.data.rows import Rows
 from pyrobnn.inference.holding_out import hold_out, may_overfit
 from pyrobnn.inference.laplace.expansion import Tuned
 from pyrobnn.inference.laplace.pac_bayes import Objective
+from pyrobnn.inference.laplace.scoring import Unseen
 from pyrobnn.inference.laplace.tuning import Tuning
 from pyrobnn.inference.optimize import polish
 from pyrobnn.inference.problem import Problem
@@ -35,6 +36,7 @@ class ModeSearch:
     Attributes:
         steps: The gradient steps taken.
         logit_scale: What held-out rows chose, or 1.
+        unseen: The logits on those rows, from before they were trained on.
         notes: Choices made, in sentences.
     """
 
@@ -52,6 +54,7 @@ class ModeSearch:
         self.training = training.resolve(problem, size, 1000 if self._polish else None)
         self._rounds = _SMALL_ROUNDS if self._polish else 1
         self.steps, self.logit_scale = 0, 1.0
+        self.unseen: Unseen | None = None
         self.notes: list[str] = []
 
     def by_evidence(self, scales_logits: bool) -> tuple[Tuning, Tuned]:
@@ -60,13 +63,16 @@ class ModeSearch:
         # Rows that an earlier stage has trained on cannot be held out any more.
         fresh = problem.init is None and not problem.model.point_names()
         holds_out = scales_logits and fresh and problem.valid is None and may_overfit(problem)
-        rows, held_out = hold_out(problem) if holds_out else (problem.rows, None)
+        rows, held_out = (
+            hold_out(problem, problem.ensemble_seed) if holds_out else (problem.rows, None)
+        )
         tuning, tuned = self._first(rows), Tuned(prior_precision(problem.model))
         for left in reversed(range(self._rounds if tuning.is_open else 0)):
             tuned = tuning.by_evidence()
             if held_out is not None and not left:
                 corrected = tuning.correct_for_softmax(tuned, rows, size)
-                self.logit_scale, rows = tuning.logit_scale(corrected, held_out, size), problem.rows
+                self.logit_scale, self.unseen = tuning.logit_scale(corrected, held_out, size)
+                rows = problem.rows
                 self.notes.append(
                     f"logit_scale was set on {len(held_out):,} rows, held out at first."
                 )

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from pyrobnn import bounds
 from pyrobnn.inference.laplace.expansion import Tuned
-from pyrobnn.inference.laplace.tuning import Tuning, minimize_on_grid
+from pyrobnn.inference.laplace.search import minimize_on_grid
+from pyrobnn.inference.laplace.tuning import Tuning
 from pyrobnn.posterior.gaussian import Predictive
 
 BOUNDS = ("mcallester", "catoni")

@@ -1,6 +1,6 @@
 """Scores of candidate Laplace posteriors on a sample of rows."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from pyrobnn.network.probe import probe
 from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.gaussian import MAX_OUTPUTS
 from pyrobnn.posterior.links import spread_cost
+from pyrobnn.posterior.tempering import changed
 
 _PROJECTION_BUDGET = 2**27
 
@@ -25,6 +26,29 @@ def sampled_networks_underfit(posterior: GaussianPosterior, rows: Rows, batch_si
         losses.append(-float(torch.cat(scores).mean()))
     posterior.predictive = sampled
     return losses[0] > losses[1] + 0.5
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """What a classifier made of rows that it had not trained on, a batch at a time.
+
+    Attributes:
+        moments: The mean of the outputs, before any `logit_scale`, and their covariance, after it.
+        targets: The labels.
+    """
+
+    moments: list[tuple[Tensor, Tensor]]
+    targets: list[Tensor]
+
+    def log_prob(self, like: GaussianPosterior, logit_scale: float) -> Tensor:
+        """Return each row's score under the link of `like`, with this factor on the mean alone."""
+        scaled = changed(like, logit_scale=logit_scale)
+        return torch.cat(
+            [
+                scaled.from_moments(mean, covariance / logit_scale**2).log_prob(y)
+                for (mean, covariance), y in zip(self.moments, self.targets, strict=True)
+            ]
+        )
 
 
 class ScoredRows:
@@ -58,6 +82,14 @@ class ScoredRows:
                 prediction = posterior.predict(x)
             total -= float(prediction.log_prob(y).sum())
         return total / self._count
+
+    def unseen(self, posterior: GaussianPosterior) -> Unseen | None:
+        """Return a classifier's logits on these rows, unless it predicts by drawing."""
+        if not self._by_moments:
+            return None
+        moments = [self._moments(posterior, index) for index in range(len(self._batches))]
+        factor = posterior.predictive.logit_scale**2
+        return Unseen([(m, c * factor) for m, c in moments], [y for _, y in self._batches])
 
     def spread_cost(self, posterior: GaussianPosterior) -> float:
         """Return the mean over rows of `links.spread_cost`."""

@@ -25,7 +25,7 @@ def check_gaussian_priors(model: BNN) -> None:
 def choose_structure(model: BNN, found: Probe, num_data: int, given: str, rank: int | None) -> str:
     """Return the structure given, or the richest that is cheap; raise if memory is short."""
     blocks, network = model.random_blocks(), model.network
-    size, available = sum(block.size for block in blocks), total_memory(network.device)
+    size, available = model.num_random, total_memory(network.device)
 
     def needed(structure: str) -> int:
         return memory_needed(structure, blocks, network.dtype, rank)
@@ -48,12 +48,16 @@ def choose_structure(model: BNN, found: Probe, num_data: int, given: str, rank: 
 def choose_mc_samples(model: BNN, found: Probe, num_data: int, given: int | None) -> int:
     """Return the Monte Carlo columns for each row, or 0 for exact curvature.
 
-    Exact curvature takes a backward pass for each output, so many outputs are sampled instead,
-    with enough columns to make about 10,000 in all.
+    Exact curvature takes a backward pass for each output, so many outputs are sampled instead.
     """
     if given is not None:
         return given
     outputs = found.output[0].numel()
     limit = _EXACT_HEAD_OUTPUTS if model.only_head_is_random(found) else _EXACT_OUTPUTS
-    columns = min(-(-10_000 // num_data), 100)
+    columns = enough_columns(num_data)
     return 0 if outputs <= max(limit, columns) else columns
+
+
+def enough_columns(num_data: int) -> int:
+    """Return the Monte Carlo columns for each row that make about 10,000 in all, up to 100."""
+    return min(-(-10_000 // num_data), 100)

@@ -1,23 +1,22 @@
 """Settling what a model leaves open, once the curvature at its mode is known."""
 
 import math
-from collections.abc import Callable
 
 import torch
 
 from pyrobnn.data.rows import Rows
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
-from pyrobnn.inference.laplace.scoring import ScoredRows, some_batches
+from pyrobnn.inference.laplace.scoring import ScoredRows, Unseen, some_batches
+from pyrobnn.inference.laplace.search import best_logit_scale, minimize_on_grid
 from pyrobnn.models import BNN, Gaussian, Isotropic
-from pyrobnn.models.likelihoods.gaussian import NOISE
+from pyrobnn.models.likelihoods.noise import NOISE
 from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.gaussian import Predictive
 from pyrobnn.posterior.latents import prior_precision
 
-_VALID_ROWS, _TRAINING_ROWS = 2000, 600
+VALID_ROWS, _TRAINING_ROWS = 2000, 600
 _NOISE_GRID, _RATIO_GRID = [-2.0, -1, 0, 1, 2, 3], [-6.0, -3, 0, 3, 6, 9, 12]
-_LOGIT_GRID = [-1.5, -0.75, 0, 0.75, 1.5]
 _PLAIN = Predictive()
 
 
@@ -45,7 +44,8 @@ class Tuning:
     ) -> None:
         self.model, self.expansion = model, expansion
         self._target_shape, self._temperature = target_shape, float(likelihood_temperature)
-        left_out = [model.plan[block] == Isotropic() for block in model.random_blocks()]
+        opened = set(model.open_blocks())
+        left_out = [block in opened for block in model.random_blocks()]
         self.free = torch.tensor(left_out, device=model.network.device)
         groups = self.free.cumsum(0) - 1 if tune == "layer" else torch.zeros_like(self.free).long()
         self._groups = groups.where(self.free, -1)
@@ -126,23 +126,23 @@ class Tuning:
             tuned = tuned._replace(curvature_factor=factor)
         return tuned
 
-    def logit_scale(self, tuned: Tuned, rows: Rows, batch_size: int) -> float:
-        """Return the factor on a classifier's mean logits that suits held-out rows.
+    def logit_scale(self, tuned: Tuned, rows: Rows, batch_size: int) -> tuple[float, Unseen | None]:
+        """Return the factor on a classifier's mean logits that suits held-out rows, and its logits.
 
         With few rows for the weights, the mode is much shorter than the posterior mean, so the
-        logits are too small. The spread of the logits is kept (see `Tuned.under_logit_scale`). A
-        N(0, 0.7²) prior on the log factor keeps a few easy rows from sending it to infinity.
+        logits are too small. The spread of the logits is kept (see `Tuned.under_logit_scale`).
         """
-        some = ScoredRows(self.posterior(tuned), rows, _VALID_ROWS, batch_size)
+        plain = self.posterior(tuned)
+        some = ScoredRows(plain, rows, VALID_ROWS, batch_size)
+        unseen = some.unseen(plain)
 
-        def loss(log_scale: float) -> float:
-            scale = math.exp(log_scale)
-            posterior = self.posterior(
-                tuned.under_logit_scale(scale), Predictive(logit_scale=scale)
-            )
-            return some.nll(posterior) * min(len(rows), _VALID_ROWS) + log_scale**2
+        def total_nll(scale: float) -> float:
+            if unseen is not None:
+                return -float(unseen.log_prob(plain, scale).double().sum())
+            scaled = self.posterior(tuned.under_logit_scale(scale), Predictive(logit_scale=scale))
+            return some.nll(scaled) * min(len(rows), VALID_ROWS)
 
-        return math.exp(minimize_on_grid(loss, _LOGIT_GRID))
+        return best_logit_scale(total_nll), unseen
 
     def on_valid(self, start: Tuned, predictive: Predictive, rows: Rows, batch_size: int) -> Tuned:
         """Minimise the NLL of up to 2000 held-out rows.
@@ -150,7 +150,7 @@ class Tuning:
         One factor on the free precisions is searched, so `start`'s ratios between layers stay, and
         one on the noise.
         """
-        some = ScoredRows(self.posterior(start, predictive), rows, _VALID_ROWS, batch_size)
+        some = ScoredRows(self.posterior(start, predictive), rows, VALID_ROWS, batch_size)
         logs = {"ratio": 0.0, "noise": 0.0}
 
         def candidate(ratio: float, noise: float) -> Tuned:
@@ -172,17 +172,3 @@ class Tuning:
             if self.free.any():
                 search("ratio", _RATIO_GRID)
         return candidate(**logs)
-
-
-def minimize_on_grid(
-    loss: Callable[[float], float], grid: list[float], tolerance: float | None = None
-) -> float:
-    """Find the best point of an even grid, and refine it between its neighbours."""
-    from scipy.optimize import minimize_scalar
-
-    losses = [loss(point) for point in grid]
-    best = losses.index(min(losses))
-    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
-    options = {"xatol": tolerance or (grid[1] - grid[0]) / 20}
-    refined = minimize_scalar(loss, bounds=bounds, options=options)
-    return float(refined.x) if refined.fun < losses[best] else grid[best]

@@ -1,6 +1,7 @@
 """What a method must do, and the stages that all methods share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -64,6 +65,10 @@ class Method(ABC):
     def _revisits_data(self, problem: Problem) -> bool:
         """Tell whether the method reads each row again, so that features are worth keeping."""
         return True
+
+    def _as_members(self, fits: list[Posterior]) -> tuple[Sequence[Posterior], tuple[str, ...]]:
+        """Return this method's fits as an ensemble should hold them, and notes on any change."""
+        return fits, ()
 
     def _record(self, **fields: Any) -> Record:
         return Record(method=self.name, settings=declare(self), **fields)

@@ -5,27 +5,26 @@ from functools import partial
 from typing import Any
 
 from pyrobnn.curvature.memory import slices
-from pyrobnn.errors import SettingError
 from pyrobnn.inference.diffusion.network import NetworkGeometry
 from pyrobnn.inference.diffusion.plan import SOLVERS, Plan, make_plan
 from pyrobnn.inference.diffusion.walk import WALKS, drift_limit, kernel_share, linear_drift
 from pyrobnn.inference.kernels.diffusion import LaplaceDiffusionKernel
 from pyrobnn.inference.laplace.structure import check_gaussian_priors
-from pyrobnn.inference.methods.base import Method
+from pyrobnn.inference.methods.around_mode import AroundMode
 from pyrobnn.inference.methods.laplace import Laplace
 from pyrobnn.inference.methods.map import MAP
 from pyrobnn.inference.parallel import processes
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.inference.sampling import Share, collect
-from pyrobnn.models import BNN, Isotropic
+from pyrobnn.models import BNN
 from pyrobnn.posterior import GaussianPosterior, Posterior, Record
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class LaplaceDiffusion(Method):
+class LaplaceDiffusion(AroundMode):
     """Real networks from independent random walks around the mode (Roy et al., 2024).
 
     Each step finds eigenpairs (U, λ) of the generalised Gauss-Newton matrix G where the walk now
@@ -55,17 +54,13 @@ class LaplaceDiffusion(Method):
     memory_budget_gb: float = 2.0
     training: MAP = field(default_factory=MAP)
     name = "diffusion"
-    uses_valid = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_fields(self, check_count, "rank", "num_steps", "num_samples")
         check_fields(self, check_choice, "walk", choices=WALKS)
         check_fields(self, check_choice, "solver", choices=SOLVERS)
         check_fields(self, check_positive, "memory_budget_gb")
-        if not isinstance(self.training, MAP):
-            raise SettingError(
-                f"LaplaceDiffusion(training=...) must be a MAP(...), not {self.training!r}."
-            )
 
     def check(self, model: BNN) -> None:
         super().check(model)
@@ -74,9 +69,6 @@ class LaplaceDiffusion(Method):
     def run(self, problem: Problem) -> Posterior:
         self._plan(problem)
         return super().run(problem)
-
-    def _point_stage(self, problem: Problem) -> Method | None:
-        return self.training if problem.init is None else None
 
     def _plan(self, problem: Problem) -> Plan:
         return make_plan(
@@ -136,7 +128,7 @@ class LaplaceDiffusion(Method):
             model, record = model.with_weights(mode.start(0)), mode.record
             held = {name: mode.sample(1)[name][0] for name in own}
             notes += record.notes
-        if (own and not held) or any(model.plan[b] == Isotropic() for b in model.random_blocks()):
+        if (own and not held) or model.open_blocks():
             at_mode = model.replace(likelihood=model.likelihood.holding(held))
             trained = replace(problem, model=at_mode, pretrained=True, points_trained=True)
             tuned = Laplace().run(replace(trained, init=None, valid=None))

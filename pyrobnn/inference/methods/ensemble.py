@@ -51,7 +51,7 @@ class Ensemble(Method):
                 f"With pretrained=True, every {type(self.method).__name__} member would be the "
                 f"same network. Drop pretrained, or fit the method once."
             )
-        members = self._members(problem)
+        members, notes = self.method._as_members(self._members(problem))
         posterior, records = MixturePosterior(members), [member.record for member in members]
         warnings = [
             f"Member {at}: {text}" for at, record in enumerate(records) for text in record.warnings
@@ -75,6 +75,7 @@ class Ensemble(Method):
         record = self._record(
             learned={"members": [record.learned for record in records]},
             gradient_steps=sum(record.gradient_steps for record in records),
+            notes=notes,
             warnings=tuple(warnings),
         )
         posterior.record = replace(
@@ -107,6 +108,7 @@ class Ensemble(Method):
         if problem.init is not None:
             model = with_state_of(model, problem.init, index)
         member = replace(problem, model=model, seed=seed, workers=1, label=label, index=index)
+        member = replace(member, ensemble_seed=problem.seed)
         with seeds.seeded(seed):
             return self.method.run(member)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,21 +14,23 @@ from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.inference.guides.laplace import AutoLaplace
 from pyrobnn.inference.laplace.drift import fitting_temperature
 from pyrobnn.inference.laplace.expansion import Tuned
+from pyrobnn.inference.laplace.members import calibrated_together
 from pyrobnn.inference.laplace.mode import ModeSearch
 from pyrobnn.inference.laplace.pac_bayes import BOUNDS, Objective, measure, scale_curvature
-from pyrobnn.inference.laplace.scoring import sampled_networks_underfit
+from pyrobnn.inference.laplace.scoring import ScoredRows, Unseen, sampled_networks_underfit
 from pyrobnn.inference.laplace.structure import (
     STRUCTURES,
     check_gaussian_priors,
     choose_mc_samples,
     choose_structure,
 )
-from pyrobnn.inference.laplace.tuning import Tuning
-from pyrobnn.inference.methods.base import Method
-from pyrobnn.inference.methods.map import MAP, score
+from pyrobnn.inference.laplace.tuning import VALID_ROWS, Tuning
+from pyrobnn.inference.methods.around_mode import AroundMode
+from pyrobnn.inference.methods.map import MAP
+from pyrobnn.inference.one_network import score_weights
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
-from pyrobnn.models import BNN, Gaussian, Isotropic
+from pyrobnn.models import BNN, Gaussian
 from pyrobnn.posterior import GaussianPosterior, Posterior, Record
 from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.gaussian import Predictive
@@ -44,7 +46,7 @@ _UNDERFIT = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(Method):
+class Laplace(AroundMode):
     """A Gaussian at the mode, with precision (β G / likelihood_temperature + α δ) / temperature.
 
     G is the generalised Gauss-Newton matrix, summed over the rows, and δ the prior precision. Prior
@@ -62,6 +64,7 @@ class Laplace(Method):
         likelihood_temperature: Divides the log-likelihood, and so G.
         logit_scale: Multiplies the logits in predictions. If it and all prior scales are left out,
             it is set on `valid=` or on rows held out from our own training; otherwise it is 1.
+            In an `Ensemble`, it is set to calibrate the average of the members.
         predictive: "linearized", or "sampled" to put weight draws through the network itself,
             which usually underfits.
         tune: "layer" for a prior precision per layer, or "shared" for one.
@@ -98,6 +101,7 @@ class Laplace(Method):
         return self.bound is None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_fields(self, check_choice, "structure", choices=STRUCTURES)
         check_fields(self, check_choice, "link", choices=LINKS)
         check_fields(self, check_choice, "predictive", choices=("linearized", "sampled"))
@@ -116,8 +120,6 @@ class Laplace(Method):
             )
         check_fields(self, check_count, "rank")
         check_fields(self, check_count, "mc_samples", minimum=0)
-        if not isinstance(self.training, MAP):
-            raise SettingError(f"Laplace(training=...) must be a MAP(...), not {self.training!r}.")
         if self.rank is not None and self.structure != "lowrank":
             raise SettingError("Laplace(rank=...) goes with structure='lowrank'.")
         if self.predictive == "sampled" and self.link != "mc":
@@ -138,9 +140,6 @@ class Laplace(Method):
             raise SettingError("projection=True trains the mode, which pretrained=True forbids.")
         choose_structure(problem.model, problem.probe, len(problem.rows), self.structure, self.rank)
         return super().run(problem)
-
-    def _point_stage(self, problem: Problem) -> Method | None:
-        return self.training if problem.init is None else None
 
     def _revisits_data(self, problem: Problem) -> bool:
         return not problem.pretrained
@@ -178,6 +177,8 @@ class Laplace(Method):
                 tuning, tuned = search.by_evidence(self._scales_logits(model))
         if objective is None:
             posterior = method._for_prediction(problem, tuning, tuned, search.logit_scale)
+            if problem.ensemble_seed is not None and self._scales_logits(model):
+                posterior.unseen = _unseen(problem, posterior, search)
         else:
             posterior = method._for_bound(objective, tuning, tuned)
         posterior.record = replace(
@@ -187,6 +188,16 @@ class Laplace(Method):
         )
         return posterior
 
+    def _as_members(self, fits: list[Posterior]) -> tuple[Sequence[Posterior], tuple[str, ...]]:
+        members = [fit for fit in fits if isinstance(fit, GaussianPosterior)]
+        unseen = [member.unseen for member in members]
+        for member in members:
+            member.unseen = None
+        if len(members) < 2 or not all(unseen):
+            return fits, ()
+        members, note = calibrated_together(members, unseen)
+        return members, (note,)
+
     def _for_prediction(
         self, problem: Problem, tuning: Tuning, tuned: Tuned, logit_scale: float
     ) -> GaussianPosterior:
@@ -194,7 +205,7 @@ class Laplace(Method):
         valid, size = problem.valid, problem.pass_size()
         tuned = tuning.correct_for_softmax(tuned, problem.rows, size)
         if self._scales_logits(problem.model) and valid is not None:
-            logit_scale = tuning.logit_scale(tuned, valid, size)
+            logit_scale, _ = tuning.logit_scale(tuned, valid, size)
         tuned = tuned.under_logit_scale(logit_scale)
         method = replace(self, logit_scale=self.logit_scale or logit_scale)
         if valid is not None and tuning.is_open:
@@ -244,9 +255,7 @@ class Laplace(Method):
         return Objective(self.bound, len(problem.rows), math.prod(problem.target_shape))
 
     def _scales_logits(self, model: BNN) -> bool:
-        open_priors = all(model.plan[block] == Isotropic() for block in model.random_blocks())
-        left_out = self.logit_scale is None and self.bound is None
-        return left_out and open_priors and model.likelihood.task == "classification"
+        return self.logit_scale is None and self.bound is None and model.is_open_classifier()
 
     def _expand(self, problem: Problem, model: BNN, values: Values, rows: Rows) -> Tuning:
         if ranks.count() > 1:  # on GPUs, the ranks' own searches end at slightly different modes
@@ -269,7 +278,13 @@ class Laplace(Method):
         sites = model.likelihood.sites(problem.probe.output)
         if not sites or (isinstance(model.likelihood, Gaussian) and sites[0].shape == (1,)):
             return {site.name: problem.probe.output.new_ones(1) for site in sites}
-        return score(model, {}, problem.rows, problem.pass_size())[1]
+        return score_weights(model, {}, problem.rows, problem.pass_size())[1]
+
+
+def _unseen(problem: Problem, posterior: GaussianPosterior, search: ModeSearch) -> Unseen | None:
+    if problem.valid is None:
+        return search.unseen if posterior.predictive.linearized else None
+    return ScoredRows(posterior, problem.valid, VALID_ROWS, problem.pass_size()).unseen(posterior)
 
 
 def _learned(tuning: Tuning, tuned: Tuned) -> dict[str, Any]:

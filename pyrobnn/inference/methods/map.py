@@ -3,23 +3,25 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
-from pyrobnn.errors import DivergenceError, IncompatibleError, SettingError
+from pyrobnn.errors import IncompatibleError, SettingError
+from pyrobnn.inference import muon
 from pyrobnn.inference.holding_out import MIN_ROWS, hold_out, may_overfit
 from pyrobnn.inference.logit_scale import tune_logit_scale
 from pyrobnn.inference.methods.base import Method
+from pyrobnn.inference.one_network import score_weights
 from pyrobnn.inference.optimize import adam, default_epochs, default_lr, polish, training_mode
 from pyrobnn.inference.problem import Problem
+from pyrobnn.inference.stopping import BestNetwork
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.models import BNN, Frozen
-from pyrobnn.models.likelihoods.gaussian import NOISE
+from pyrobnn.models.likelihoods.noise import NOISE
 from pyrobnn.posterior import DrawsPosterior, Posterior
 from pyrobnn.posterior.base import Values
-from pyrobnn.settings import check_count, check_fields, check_positive
+from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
 
 _STEPS = 2500
 _COLLAPSE = (
@@ -41,21 +43,26 @@ class MAP(Method):
     Attributes:
         epochs: Passes over the data. Left out, enough for about 2500 steps, and at least 10.
         batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
-        lr: Adam's first rate. Left out, 0.25 / sqrt(weights), within 0.001 to 0.02.
+        lr: The first rate. Left out, Adam's is 0.25 / sqrt(weights), within 0.001 to 0.02, and
+            Muon's is 0.02.
         logit_scale: Multiplies the logits in predictions. "tune" is temperature scaling: the
             factor is fitted on `valid=`, or else on rows that are held out as above.
+        optimizer: "adam", or "muon" to orthogonalise the steps of hidden weight matrices, which
+            needs fewer epochs but costs more a step. The other weights stay with Adam, at `lr / 5`.
     """
 
     epochs: int | None = None
     batch_size: int | None = None
     lr: float | None = None
     logit_scale: float | str = 1.0
+    optimizer: str = "adam"
     name = "map"
     uses_valid = True
 
     def __post_init__(self) -> None:
         check_fields(self, check_count, "epochs", "batch_size")
         check_fields(self, check_positive, "lr")
+        check_fields(self, check_choice, "optimizer", choices=("adam", "muon"))
         if self.logit_scale != "tune":
             check_positive("MAP(logit_scale=...), unless it is 'tune',", self.logit_scale)
 
@@ -71,14 +78,15 @@ class MAP(Method):
         epochs = self.epochs or default_epochs(
             math.ceil(len(problem.rows) / batch_size), steps or _STEPS
         )
-        return replace(self, epochs=epochs, batch_size=batch_size, lr=self.lr or default_lr(size))
+        lr = self.lr or (muon.DEFAULT_LR if self.optimizer == "muon" else default_lr(size))
+        return replace(self, epochs=epochs, batch_size=batch_size, lr=lr)
 
     def descend(
         self,
         problem: Problem,
         target: DirectTarget,
         position: Tensor,
-        watch: "_Watch | None" = None,
+        watch: BestNetwork | None = None,
     ) -> int:
         """Run Adam on `position` in place, with resolved settings; return the steps taken.
 
@@ -89,12 +97,14 @@ class MAP(Method):
         gradients = target.gradients(position[None], self.batch_size, [generator]).hold_scales()
         steps = self.epochs * math.ceil(len(target.rows) / self.batch_size)
         buffers = dict(target.model.network.module.named_buffers())
+        orthogonal = self.optimizer == "muon"
         with training_mode(target.model, problem.from_scratch):
             return adam(
                 position,
                 lambda _: gradients()[0],
                 steps=steps,
-                lr=self.lr,
+                lr=self.lr * (muon.ADAM_SHARE if orthogonal else 1),
+                matrices=muon.hidden_matrices(target) if orthogonal else (),
                 label=problem.label,
                 stop=None if watch is None else lambda step: watch.look(position, step, steps),
                 checkpoint=problem.checkpoint,
@@ -127,7 +137,9 @@ class MAP(Method):
             if moved:
                 note = f"The network's weights were moved to fit the prior: {', '.join(moved)}."
             weights |= nearest
-            _, own = score(model, weights, problem.valid or problem.rows, problem.pass_size())
+            _, own = score_weights(
+                model, weights, problem.valid or problem.rows, problem.pass_size()
+            )
             method = self._scaled(problem, weights, problem.valid)
             return method._posterior(problem, sites | own, 0, [note], problem.valid is not None)
 
@@ -147,7 +159,7 @@ class MAP(Method):
 
         rows, valid = (problem.rows, problem.valid) if problem.valid else hold_out(problem)
         searching = replace(problem, rows=rows).target(points=True)
-        watch = _Watch(searching, valid, problem.pass_size(), patient=self.epochs is not None)
+        watch = BestNetwork(searching, valid, problem.pass_size(), patient=self.epochs is not None)
         steps = method.descend(problem, searching, position, watch)
         values = watch.restore()
         method = method._scaled(problem, problem.model.weights(values), valid)
@@ -208,63 +220,3 @@ def _noise_may_have_collapsed(problem: Problem, values: Values) -> bool:
     )
     spread = next(problem.rows.batches(1000))[1].double().std(correction=0)
     return weights > targets / 2 and bool(values[NOISE].min() < spread / 5)
-
-
-@torch.no_grad()
-def score(model: BNN, weights: Values, rows: Rows, batch_size: int) -> tuple[float, Values]:
-    """Return the mean negative log-likelihood, and the likelihood's sites fitted to these rows."""
-    likelihood, outputs, targets = model.likelihood, [], []
-    for x, y in rows.batches(batch_size):
-        output = model.network(weights, x)
-        # Batches may be padded to different lengths; their entries then go end to end.
-        outputs.append(output)
-        targets.append(likelihood.align(output, y))
-    same = all(output.shape[1:] == outputs[0].shape[1:] for output in outputs)
-    widths = [{p.shape[-1] for p in parts} for parts in (outputs, targets)]
-    kept = [found.pop() if len(found) == 1 else 1 for found in widths]  # means and noise terms
-    flat = [
-        torch.cat([p if same else p.reshape(-1, 1, width) for p in parts])
-        for parts, width in zip((outputs, targets), kept, strict=True)
-    ]
-    own = likelihood.initialize(*flat)
-    total = sum(
-        likelihood.log_prob(*pair, own).sum() for pair in zip(outputs, targets, strict=True)
-    )
-    return -float(total) / len(rows), own
-
-
-class _Watch:
-    """Keeps the best state on held-out rows, and says when to give up on a better one."""
-
-    resumable = ("_best", "best_step", "own", "_position", "_buffers")
-
-    def __init__(self, target: DirectTarget, rows: Rows, batch_size: int, patient: bool) -> None:
-        self._target, self._rows, self._batch_size, self._patient = (
-            target,
-            rows,
-            batch_size,
-            patient,
-        )
-        self._best, self.best_step = math.inf, 0
-        self.own: Values = {}
-        self._position, self._buffers = torch.empty(0), list[Tensor]()
-
-    def look(self, position: Tensor, step: int, steps: int) -> bool:
-        model = self._target.model
-        with training_mode(model, False):
-            weights = model.weights(self._target.constrain(position))
-            loss, own = score(model, weights, self._rows, self._batch_size)
-        if loss < self._best:
-            self._best, self.best_step, self.own = loss, step, own
-            self._position = position.clone()
-            self._buffers = [buffer.clone() for buffer in model.network.module.buffers()]
-        return not self._patient and step - self.best_step > 0.4 * steps
-
-    def restore(self) -> Values:
-        if not self.best_step:
-            raise DivergenceError("The held-out loss was never finite. Lower lr.")
-        for buffer, best in zip(
-            self._target.model.network.module.buffers(), self._buffers, strict=True
-        ):
-            buffer.copy_(best)
-        return self._target.constrain(self._position)

@@ -13,7 +13,7 @@ from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError
 from pyrobnn.inference.limits import check_memory
 from pyrobnn.inference.methods.base import Method
-from pyrobnn.inference.optimize import adam, default_lr
+from pyrobnn.inference.optimize import approach, default_lr
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.inference.sampling import Share, collect
@@ -126,10 +126,8 @@ class _Chain:
         self._settled: Any = None
 
     def approach(self) -> None:
-        gradients = self._target.gradients(self.position[None], None, [torch.Generator()])
-        gradients.hold_scales()
-        lr = default_lr(len(self.position))
-        self.steps += adam(self.position, lambda _: gradients()[0], steps=_APPROACH_STEPS, lr=lr)
+        start, lr = (self._target, self.position), default_lr(len(self.position))
+        self.steps += approach(*start, None, torch.Generator(), steps=_APPROACH_STEPS, lr=lr)
 
     @torch.enable_grad()
     def warm_up(self, draws: int, advance: Callable[[int], None]) -> None:

@@ -7,17 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel, check_dynamics
 from pyrobnn.inference.methods.base import Method
-from pyrobnn.inference.optimize import adam, default_lr
+from pyrobnn.inference.optimize import approach, default_lr
 from pyrobnn.inference.parallel import processes
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
 from pyrobnn.inference.sampling import Share, collect
-from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.base import Values
 from pyrobnn.settings import check_count, check_fields, check_positive
@@ -110,7 +108,7 @@ class SGHMC(Method):
         method = self._resolve(problem)
         assert method.num_chains and method.num_samples and method.batch_size
         small = method.batch_size * problem.probe.activations <= _VECTORIZED_ACTIVATIONS
-        small &= sum(block.size for block in problem.model.random_blocks()) <= 100_000
+        small &= problem.model.num_random <= 100_000
         together = 1
         if small and problem.rows.in_memory:
             together = math.ceil(method.num_chains / processes(problem.workers))
@@ -153,9 +151,12 @@ class SGHMC(Method):
             starts = [target.initial(problem.start(at), problem.pass_size()) for at in share.chains]
             chain_seeds = [seeds.derive(problem.seed, "chain", at) for at in share.chains]
             cold = not problem.pretrained and problem.init is None and self.warmup_steps > 0
-            approach = _APPROACH_STEPS if cold and problem.model.likelihood.steep else 0
-            for start, seed in zip(starts, chain_seeds, strict=True) if approach else ():
-                _approach(target, start, self.batch_size, seed)
+            # Under a steep likelihood, a chain that fell to the mode would overshoot into a wall.
+            lead = _APPROACH_STEPS if cold and problem.model.likelihood.steep else 0
+            for start, seed in zip(starts, chain_seeds, strict=True) if lead else ():
+                lr = 4 * default_lr(len(start))  # a log rate may have far to go
+                batches = seeds.generator(seed, "approach")
+                approach(target, start, self.batch_size, batches, steps=lead, lr=lr)
             kernel.start(target, torch.stack(starts), chain_seeds, self.warmup_steps)
             first = kernel.position.clone()
             rounds = share.resume({"kernel": kernel, "first": first}, self.warmup_steps)
@@ -169,7 +170,7 @@ class SGHMC(Method):
                 share.reached(draw)
                 advance(1)
             stuck = self.temperature > 0 and _is_stuck(kernel, first, self.num_samples)
-        steps = (kernel.steps + approach) * len(starts) + sum(
+        steps = (kernel.steps + lead) * len(starts) + sum(
             finder.evaluations for finder in kernel.finders
         )
         return _Outcome(kernel.frictions, steps, stuck)
@@ -200,14 +201,6 @@ class SGHMC(Method):
                 f"friction or batch_size."
             )
         return warnings
-
-
-def _approach(target: DirectTarget, position: Tensor, batch_size: int | None, seed: int) -> None:
-    """Move towards the mode in place. A chain that fell there would overshoot into a wall."""
-    gradients = target.gradients(position[None], batch_size, [seeds.generator(seed, "approach")])
-    gradients.hold_scales()
-    lr = 4 * default_lr(len(position))  # a log rate may have far to go
-    adam(position, lambda _: gradients()[0], steps=_APPROACH_STEPS, lr=lr)
 
 
 def _is_stuck(kernel: SGHMCKernel, first: torch.Tensor, draws: int) -> bool:

@@ -11,7 +11,7 @@ from pyrobnn.errors import DivergenceError, SettingError
 from pyrobnn.inference.checkpoints.folder import Loop
 from pyrobnn.inference.kernels.step_size import StepSizeFinder
 from pyrobnn.inference.limits import check_memory
-from pyrobnn.inference.methods.base import Method
+from pyrobnn.inference.methods.around_mode import AroundMode
 from pyrobnn.inference.methods.map import MAP
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.progress import progress_bar
@@ -24,7 +24,7 @@ _STEPS, _BATCH_SIZE, _CURVATURE_BATCHES = 2000, 128, 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class SWAG(Method):
+class SWAG(AroundMode):
     """A Gaussian fitted to the iterates of SGD around the mode (Maddox et al., 2019).
 
     SGD with momentum 0.9 runs from the mode at a constant rate, and snapshots are taken at even
@@ -48,14 +48,12 @@ class SWAG(Method):
     lr: float | None = None
     training: MAP = field(default_factory=MAP)
     name = "swag"
-    uses_valid = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_fields(self, check_count, "num_samples", "epochs", "batch_size")
         check_fields(self, check_count, "num_snapshots", minimum=2)
         check_fields(self, check_positive, "lr")
-        if not isinstance(self.training, MAP):
-            raise SettingError(f"SWAG(training=...) must be a MAP(...), not {self.training!r}.")
 
     def run(self, problem: Problem) -> Posterior:
         self._resolve(problem)
@@ -67,9 +65,6 @@ class SWAG(Method):
             "Lower num_snapshots and num_samples, or use a LastLayer prior.",
         )
         return super().run(problem)
-
-    def _point_stage(self, problem: Problem) -> Method | None:
-        return self.training if problem.init is None else None
 
     def _resolve(self, problem: Problem) -> tuple["SWAG", int]:
         """Fill in the sizes; also return the steps between snapshots."""

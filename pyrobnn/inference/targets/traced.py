@@ -43,7 +43,7 @@ class TracedTarget(Target):
                     f"The site {name!r} is discrete and not observed, so it has no gradient. If it "
                     f"holds the targets, pass them in."
                 )
-            if any(frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"]):
+            if _is_subsampled(site):
                 raise IncompatibleError(
                     f"The latent site {name!r} lies in a subsampled plate. Only observations may; "
                     f"drop the subsampling or move the site out."
@@ -67,6 +67,18 @@ class TracedTarget(Target):
             for name, move in self.transforms.items()
         ]
         return trace, torch.stack(jacobians).sum()
+
+    def observed(self, trace: poutine.Trace) -> Iterator[Any]:
+        """Yield the sites of a trace that hold data, for a curvature, which needs all rows."""
+        for name, site in trace.nodes.items():
+            if site["type"] != "sample" or site_is_subsample(site):
+                continue
+            if not site["infer"].get("_deterministic") and name not in self.layout.shapes:
+                if _is_subsampled(site):
+                    raise IncompatibleError(
+                        f"The site {name!r} is subsampled, but its curvature needs all its rows."
+                    )
+                yield site
 
     def batches(self, size: int | None, generator: torch.Generator) -> Iterator[None]:
         if size is not None:
@@ -102,3 +114,7 @@ class _Gradients:
 
     def potential(self) -> Tensor:
         return self._potential
+
+
+def _is_subsampled(site: Any) -> bool:
+    return any(frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"])

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
 import pyro.distributions as dist
 import torch
@@ -10,23 +11,13 @@ from torch import Tensor
 
 from pyrobnn.curvature.hessians import DiagonalHessian
 from pyrobnn.errors import DataError
-from pyrobnn.models.likelihoods.base import Likelihood
-from pyrobnn.models.likelihoods.gaussian import (
-    NOISE,
-    Scale,
-    as_scale,
-    check_scales,
-    divided,
-    fitted_noise,
-    noise_sites,
-)
-from pyrobnn.models.sites import Site
+from pyrobnn.models.likelihoods.noise import NOISE, Scale, ScaledNoise, fitted_noise
 
 _UNIT = 10.0
 
 
 @dataclass(frozen=True)
-class Heteroscedastic(Likelihood):
+class Heteroscedastic(ScaledNoise):
     """y ~ N(mean, (scale · g(s))²), where the network returns the mean and the noise term s.
 
     For K targets the output's last axis holds K means and then K noise terms. The factor
@@ -41,25 +32,17 @@ class Heteroscedastic(Likelihood):
     """
 
     scale: Scale = None
-    standardizes = True
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "scale", as_scale(self.scale, "Heteroscedastic"))
-
-    def resolve(self, output: Tensor, y: Tensor | None) -> "Heteroscedastic":
+    def resolve(self, output: Tensor, y: Tensor | None) -> Self:
         if output.ndim < 2 or output.shape[-1] % 2:
             raise DataError(
                 f"Heteroscedastic needs two outputs for each target, the means and then the noise "
                 f"terms along the last axis, but the output has shape {tuple(output.shape)}."
             )
-        check_scales(self.scale, output.chunk(2, -1)[0], "Heteroscedastic")
-        return self
+        return super().resolve(output, y)
 
     def target_shape(self, output: Tensor) -> tuple[int, ...]:
         return (*output.shape[1:-1], output.shape[-1] // 2)
-
-    def sites(self, output: Tensor) -> list[Site]:
-        return noise_sites(output.chunk(2, -1)[0]) if self.scale is None else []
 
     def initialize(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         if self.scale is not None:
@@ -67,17 +50,10 @@ class Heteroscedastic(Likelihood):
         mean, term = output.chunk(2, -1)
         return fitted_noise((y - mean) / _factor(term))
 
-    def holding(self, values: Mapping[str, Tensor]) -> "Heteroscedastic":
-        return replace(self, scale=tuple(values[NOISE].tolist())) if NOISE in values else self
-
-    def in_units_of(self, scale: float) -> "Heteroscedastic":
-        return self if self.scale is None else replace(self, scale=divided(self.scale, scale))
-
     def mean_and_noise(self, output: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Split an output into the means and the noise's standard deviations."""
         mean, term = output.chunk(2, -1)
-        scale = values[NOISE] if self.scale is None else output.new_tensor(self.scale)
-        return mean, scale * _factor(term)
+        return mean, self.noise(output, values) * _factor(term)
 
     def distribution(self, output: Tensor, values: Mapping[str, Tensor]) -> dist.Distribution:
         return dist.Normal(*self.mean_and_noise(output, values))
@@ -108,6 +84,9 @@ class Heteroscedastic(Likelihood):
     def misfit(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor | None:
         mean, noise = self.mean_and_noise(output, values)
         return ((y - mean) / noise).square() if NOISE in values else None
+
+    def _means(self, output: Tensor) -> Tensor:
+        return output.chunk(2, -1)[0]
 
 
 def _factor(term: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+"""Muon's steps for hidden weight matrices (Jordan et al., 2024): the momentum, orthogonalised.
+
+A gradient is dominated by a few directions. Setting all its singular values near 1 moves the others
+as fast, so a network needs several times fewer epochs than under Adam. `torch.optim.Muon` takes no
+convolutions or flat buffer, and computes in bfloat16, which is slow on most CPUs.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from pyrobnn.inference.targets import DirectTarget
+
+DEFAULT_LR = 0.02
+ADAM_SHARE = 0.2  # of the rate, for the weights that Adam keeps
+_ROUNDS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
+
+Matrix = tuple[slice, tuple[int, int]]  # where it lies in a flat vector, and its shape
+
+
+def hidden_matrices(target: DirectTarget) -> list[Matrix]:
+    """List the weights that Muon moves: linear maps that are optimised as they are, but the last.
+
+    A kernel counts as (outputs, channels · taps).
+    """
+    found = []
+    for block in target.model.plan:
+        plain = block.weight in target.layout.slices and block.weight not in target.transforms
+        if plain and block.kind in ("linear", "conv", "matrix") and not block.last:
+            shape = block.shape[0], math.prod(block.shape[1:])
+            found.append((target.layout.slices[block.weight], shape))
+    return found
+
+
+def direction(momentum: Tensor) -> Tensor:
+    """Return about U Vᵀ for momentum U S Vᵀ, times √(rows / columns) if that is above 1.
+
+    Five Newton-Schulz rounds take every singular value above 0.2% of the Frobenius norm to between
+    0.68 and 1.21, which is near enough.
+    """
+    rows, columns = momentum.shape
+    x = momentum.T if rows > columns else momentum
+    x, (a, b, c) = x / x.norm().clamp_min(1e-30), _COEFFICIENTS
+    for _ in range(_ROUNDS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T * math.sqrt(rows / columns) if rows > columns else x
+
+
+def multiplications(matrices: Iterable[Matrix]) -> int:
+    """Count those of one `direction` for each matrix."""
+    sides = (sorted(shape) for _, shape in matrices)
+    return _ROUNDS * sum(short**2 * (2 * long + short) for short, long in sides)
