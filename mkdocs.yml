@@ -28,7 +28,16 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             show_bases: false
-            filters: public
+            # What these leave out is no part of the public API; tests/test_public_api.py reads them.
+            filters:
+              - "!^_"
+              - "!^(random_blocks|num_random|open_blocks|is_open_classifier|frozen_modules)$"
+              - "!^(only_head_is_random|point_names|stored|bind|replace|with_weights|on_device)$"
+              - "!^(with_stored_points|network|plan|provenance|rows|inputs|form|state|start)$"
+              - "!^(run|descend|uses_valid|kl_weight_at|predictive_settings|resumable|advance)$"
+              - "!^(draw|expand|step_sizes|frictions|having_seen|fingerprints|match|seen)$"
+              - "!^(declaration|from_declaration|resolve|for_trained|factored|describe_bias)$"
+              - "!^(rank_of|center|root|settle|typical_values|holding|in_units_of|mean_and_noise)$"
             docstring_options:
               warn_missing_types: false
 nav:
