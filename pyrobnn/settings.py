@@ -44,7 +44,7 @@ def check_positive(label: str, value: object, zero: bool = False) -> None:
 
 def check_share(label: str, value: object) -> None:
     """Raise unless `value` is a number strictly between 0 and 1."""
-    number = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+    number = value.item() if getattr(value, "shape", None) in ((), (1,)) else value  # type: ignore[attr-defined]
     if not isinstance(number, numbers.Real) or not 0 < float(number) < 1:
         raise SettingError(f"{label} must lie between 0 and 1, not {value!r}.")
 

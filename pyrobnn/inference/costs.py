@@ -25,7 +25,7 @@ def nominal_seconds(problem: Problem, rows: int, chains: int = 1) -> float:
 
 def muon_seconds(problem: Problem) -> float:
     """Return what Muon adds to a step. An operation above includes its backward pass."""
-    matrices = muon.hidden_matrices(problem.target(points=True))
+    matrices = muon.hidden_matrices(problem.target(points=True), problem.probe.last_layer)
     return _PER_TENSOR * len(matrices) + _PER_OPERATION / 3 * muon.multiplications(matrices)
 
 

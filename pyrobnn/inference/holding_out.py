@@ -1,6 +1,7 @@
 """Training rows set aside for a while, where a fit needs unseen rows and was given none."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -29,3 +30,9 @@ def hold_out(problem: Problem, seed: int | None = None) -> tuple[Rows, Rows]:
     order = torch.randperm(len(problem.rows), generator=generator)
     count = min(max(round(_SHARE * len(order)), 4), _MOST)
     return problem.rows.subset(order[count:]), problem.rows.subset(order[:count])
+
+
+def reading_alike(problem: Problem) -> AbstractContextManager[None]:
+    """Give every member of an ensemble the same augmentation of the rows that a block reads."""
+    seed = problem.ensemble_seed
+    return nullcontext() if seed is None else seeds.seeded(seed, "held out")

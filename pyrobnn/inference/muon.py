@@ -20,15 +20,16 @@ _ROUNDS, _COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
 Matrix = tuple[slice, tuple[int, int]]  # where it lies in a flat vector, and its shape
 
 
-def hidden_matrices(target: DirectTarget) -> list[Matrix]:
+def hidden_matrices(target: DirectTarget, last_layer: str | None) -> list[Matrix]:
     """List the weights that Muon moves: linear maps that are optimised as they are, but the last.
 
-    A kernel counts as (outputs, channels · taps).
+    A kernel counts as (outputs, channels · taps). A table that is looked up has no fan-in, and is
+    no such map.
     """
     found = []
     for block in target.model.plan:
         plain = block.weight in target.layout.slices and block.weight not in target.transforms
-        if plain and block.kind in ("linear", "conv", "matrix") and not block.last:
+        if plain and block.kind != "vector" and block.fan_in > 1 and block.module != last_layer:
             shape = block.shape[0], math.prod(block.shape[1:])
             found.append((target.layout.slices[block.weight], shape))
     return found

@@ -37,7 +37,7 @@ def adam(
     *,
     steps: int,
     lr: float,
-    matrices: Sequence[muon.Matrix] = (),
+    matrices: Sequence[muon.Matrix] | None = None,
     label: str | None = None,
     stop: Callable[[int], bool] | None = None,
     checkpoint: Checkpoint | None = None,
@@ -46,12 +46,13 @@ def adam(
     """Minimise in place with Adam (β = 0.9, 0.99) under a cosine decay; return the steps taken.
 
     `gradient(step)` is evaluated at `parameters`. `stop(steps_taken)` is asked now and then.
-    `carried` holds whatever else those two change, for the `checkpoint` to keep. Any `matrices`
-    take Muon's steps instead, from Adam's momentum and at `lr / muon.ADAM_SHARE`.
+    `carried` holds whatever else those two change, for the `checkpoint` to keep. Given `matrices`,
+    those take Muon's steps from Adam's momentum, and the rest get `muon.ADAM_SHARE` of the rate.
     The kernel is `torch.optim.Adam`'s, whose bookkeeping costs as much as a small network's step.
     """
     mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
     count, interval = parameters.new_zeros((), dtype=torch.float32), max(1, steps // _CHECKS)
+    share, matrices = (1.0, ()) if matrices is None else (muon.ADAM_SHARE, matrices)
     own = {"parameters": parameters, "mean": mean, "square": square}
     loop = Loop(checkpoint and checkpoint.next("adam"), {**own, **(carried or {})})
     if loop.finished:
@@ -62,11 +63,11 @@ def adam(
             slope, before = gradient(step), [parameters[where].clone() for where, _ in matrices]
             tensors: Any = [parameters], [slope], [mean], [square], [], [count.fill_(step)]
             rate = lr * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
-            torch._fused_adam_(*tensors, lr=rate, **_ADAM)
+            torch._fused_adam_(*tensors, lr=share * rate, **_ADAM)
             for (where, shape), old in zip(matrices, before, strict=True):
                 ahead = slope[where].lerp(mean[where], _ADAM["beta1"])  # as in Nesterov's method
                 move = muon.direction(ahead.view(shape)).flatten()
-                torch.sub(old, move, alpha=rate / muon.ADAM_SHARE, out=parameters[where])
+                torch.sub(old, move, alpha=rate, out=parameters[where])
             if step % 32 == 0:  # keep what has no gradient out of the slow subnormal numbers
                 square.clamp_min_(1e-20)
                 for state in (parameters, mean):

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import pyrobnn as pb
 from pyrobnn.inference.laplace import members, mode
@@ -104,3 +105,20 @@ def test_members_hold_out_the_same_rows(monkeypatch):
     assert len(held) == 3 and all(rows.equal(held[0]) for rows in held)
     assert "on 15 held-out rows" in post.record.notes[0]
     assert all(member.unseen is None for member in post.members)
+
+
+@pytest.mark.parametrize("part", ["train", "valid"])
+def test_members_are_compared_only_on_the_same_augmentation(part):
+    def notes(generator):
+        def jitter(rows):
+            x, y = default_collate(rows)
+            return x + torch.randn(x.shape, generator=generator), y
+
+        loader = DataLoader(TensorDataset(*noisy_classes(40)), 40, collate_fn=jitter)
+        given = (
+            {"data": noisy_classes(40), "valid": loader} if part == "valid" else {"data": loader}
+        )
+        return laplace_members(**given).record.notes
+
+    assert "suits their average" in notes(None)[0]
+    assert not notes(torch.Generator().manual_seed(0))

@@ -40,7 +40,7 @@ def test_the_steps_are_torchs_muon_beside_adam():
         for part in (*peers, *schedules):
             part.step()
     matrices = [(slice(3, 27), (6, 4))]
-    optimize.adam(flat, lambda step: slopes[step - 1], steps=steps, lr=0.01, matrices=matrices)
+    optimize.adam(flat, lambda step: slopes[step - 1], steps=steps, lr=0.05, matrices=matrices)
     torch.testing.assert_close(flat[:3], rest)
     gap = (flat[3:] - matrix.flatten()).norm() / (flat - start)[3:].norm()
     assert gap < 0.05  # torch's rounds are in bfloat16
@@ -56,7 +56,24 @@ def test_only_plain_hidden_matrices_are_orthogonalised():
     target = DirectTarget(model, rows, found.output, points=True)
     where = target.layout.slices
     expected = [(where["1.weight"], (4, 2)), (where["5.weight"], (8, 8))]
-    assert muon.hidden_matrices(target) == expected
+    assert muon.hidden_matrices(target, found.last_layer) == expected
+
+
+def test_the_last_layer_is_the_last_to_run_and_a_bag_of_embeddings_is_no_map():
+    class HeadFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.bag, self.body = nn.Linear(5, 1), nn.EmbeddingBag(9, 4), nn.Linear(4, 5)
+
+        def forward(self, x):
+            return self.head(self.body(self.bag(x)))
+
+    model = pb.BNN(HeadFirst(), likelihood=pb.Gaussian())
+    rows = model.rows((torch.randint(9, (6, 3)), torch.randn(6)))
+    model, found, _ = bind(model, rows)
+    target = DirectTarget(model, rows, found.output)
+    expected = [(target.layout.slices["body.weight"], (5, 4))]
+    assert muon.hidden_matrices(target, found.last_layer) == expected
 
 
 def test_it_finds_the_mode_of_a_ridge_regression():

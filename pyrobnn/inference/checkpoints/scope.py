@@ -52,7 +52,9 @@ def _temporary() -> Iterator[Path]:
         yield folder
     except Exception as error:
         curable = isinstance(error, WorkerError) or not isinstance(error, PyroBNNError)
-        if keep := curable and len(list(folder.glob("[!.]*"))) > 1:
+        if keep := curable and any(
+            not file.name.startswith((".", "fit.", "choice-")) for file in folder.iterdir()
+        ):
             error.add_note(f"The work so far is kept. To go on, pass checkpoint={str(folder)!r}.")
         raise
     finally:

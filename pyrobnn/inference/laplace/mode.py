@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pyrobnn.data.rows import Rows
-from pyrobnn.inference.holding_out import hold_out, may_overfit
+from pyrobnn.inference.holding_out import hold_out, may_overfit, reading_alike
 from pyrobnn.inference.laplace.expansion import Tuned
 from pyrobnn.inference.laplace.pac_bayes import Objective
 from pyrobnn.inference.laplace.scoring import Unseen
@@ -63,15 +63,16 @@ class ModeSearch:
         # Rows that an earlier stage has trained on cannot be held out any more.
         fresh = problem.init is None and not problem.model.point_names()
         holds_out = scales_logits and fresh and problem.valid is None and may_overfit(problem)
-        rows, held_out = (
-            hold_out(problem, problem.ensemble_seed) if holds_out else (problem.rows, None)
-        )
+        rows, held_out = problem.rows, None
+        if holds_out:
+            rows, held_out = hold_out(problem, problem.ensemble_seed)
         tuning, tuned = self._first(rows), Tuned(prior_precision(problem.model))
         for left in reversed(range(self._rounds if tuning.is_open else 0)):
             tuned = tuning.by_evidence()
             if held_out is not None and not left:
                 corrected = tuning.correct_for_softmax(tuned, rows, size)
-                self.logit_scale, self.unseen = tuning.logit_scale(corrected, held_out, size)
+                with reading_alike(problem):
+                    self.logit_scale, self.unseen = tuning.logit_scale(corrected, held_out, size)
                 rows = problem.rows
                 self.notes.append(
                     f"logit_scale was set on {len(held_out):,} rows, held out at first."

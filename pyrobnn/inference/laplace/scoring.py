@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.data.inputs import take
-from pyrobnn.data.rows import Batch, Rows
+from pyrobnn.data.rows import Batch, Rows, digest
 from pyrobnn.network.probe import probe
 from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.gaussian import MAX_OUTPUTS
@@ -35,10 +35,12 @@ class Unseen:
     Attributes:
         moments: The mean of the outputs, before any `logit_scale`, and their covariance, after it.
         targets: The labels.
+        digest: A hash of the rows, as they were read.
     """
 
     moments: list[tuple[Tensor, Tensor]]
     targets: list[Tensor]
+    digest: int
 
     def log_prob(self, like: GaussianPosterior, logit_scale: float) -> Tensor:
         """Return each row's score under the link of `like`, with this factor on the mean alone."""
@@ -89,7 +91,8 @@ class ScoredRows:
             return None
         moments = [self._moments(posterior, index) for index in range(len(self._batches))]
         factor = posterior.predictive.logit_scale**2
-        return Unseen([(m, c * factor) for m, c in moments], [y for _, y in self._batches])
+        targets, hashed = [y for _, y in self._batches], sum(map(digest, self._batches))
+        return Unseen([(m, c * factor) for m, c in moments], targets, hashed)
 
     def spread_cost(self, posterior: GaussianPosterior) -> float:
         """Return the mean over rows of `links.spread_cost`."""

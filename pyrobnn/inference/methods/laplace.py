@@ -12,6 +12,7 @@ from pyrobnn.curvature.compute import DEFAULT_RANK
 from pyrobnn.data.rows import Rows
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.inference.guides.laplace import AutoLaplace
+from pyrobnn.inference.holding_out import reading_alike
 from pyrobnn.inference.laplace.drift import fitting_temperature
 from pyrobnn.inference.laplace.expansion import Tuned
 from pyrobnn.inference.laplace.members import calibrated_together
@@ -64,7 +65,7 @@ class Laplace(AroundMode):
         likelihood_temperature: Divides the log-likelihood, and so G.
         logit_scale: Multiplies the logits in predictions. If it and all prior scales are left out,
             it is set on `valid=` or on rows held out from our own training; otherwise it is 1.
-            In an `Ensemble`, it is set to calibrate the average of the members.
+            In an `Ensemble`, those rows then set one more factor, which calibrates the average.
         predictive: "linearized", or "sampled" to put weight draws through the network itself,
             which usually underfits.
         tune: "layer" for a prior precision per layer, or "shared" for one.
@@ -193,7 +194,8 @@ class Laplace(AroundMode):
         unseen = [member.unseen for member in members]
         for member in members:
             member.unseen = None
-        if len(members) < 2 or not all(unseen):
+        # A dataset with a generator of its own may have shown each member other rows.
+        if len(members) < 2 or not all(unseen) or len({own.digest for own in unseen}) > 1:
             return fits, ()
         members, note = calibrated_together(members, unseen)
         return members, (note,)
@@ -284,7 +286,9 @@ class Laplace(AroundMode):
 def _unseen(problem: Problem, posterior: GaussianPosterior, search: ModeSearch) -> Unseen | None:
     if problem.valid is None:
         return search.unseen if posterior.predictive.linearized else None
-    return ScoredRows(posterior, problem.valid, VALID_ROWS, problem.pass_size()).unseen(posterior)
+    with reading_alike(problem):
+        rows = ScoredRows(posterior, problem.valid, VALID_ROWS, problem.pass_size())
+    return rows.unseen(posterior)
 
 
 def _learned(tuning: Tuning, tuned: Tuned) -> dict[str, Any]:

@@ -97,14 +97,16 @@ class MAP(Method):
         gradients = target.gradients(position[None], self.batch_size, [generator]).hold_scales()
         steps = self.epochs * math.ceil(len(target.rows) / self.batch_size)
         buffers = dict(target.model.network.module.named_buffers())
-        orthogonal = self.optimizer == "muon"
+        matrices = None
+        if self.optimizer == "muon":
+            matrices = muon.hidden_matrices(target, problem.probe.last_layer)
         with training_mode(target.model, problem.from_scratch):
             return adam(
                 position,
                 lambda _: gradients()[0],
                 steps=steps,
-                lr=self.lr * (muon.ADAM_SHARE if orthogonal else 1),
-                matrices=muon.hidden_matrices(target) if orthogonal else (),
+                lr=self.lr,
+                matrices=matrices,
                 label=problem.label,
                 stop=None if watch is None else lambda step: watch.look(position, step, steps),
                 checkpoint=problem.checkpoint,
