@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from pyrobnn import MAP
 from pyrobnn.cli import main
 from pyrobnn.errors import DivergenceError
 from pyrobnn.inference.kernels.sghmc import SGHMCKernel
@@ -38,6 +39,14 @@ def test_help_answers_without_torch():
     command = [sys.executable, "-X", "importtime", "-m", "pyrobnn.cli", "compare", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "target" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("method", ["", "--method map"])
+def test_fit_says_each_note_once(cli, monkeypatch, method):
+    monkeypatch.setattr("pyrobnn.inference.fitting.choose", lambda *_: (MAP(), "Chose MAP."))
+    said = cli(f"fit houses.csv --target price --model linear.toml --out p.st {method}").err
+    notes = load("p.st").record.notes
+    assert notes and [said.count(note) for note in notes] == [1] * len(notes)
 
 
 def test_predictions_are_csv_in_the_targets_units(cli, tmp_path):

@@ -111,7 +111,7 @@ class Column:
             warn(
                 f"Column {self.name!r} has categories that no training row had, first in "
                 f"{place(values, new)}: {listing(values[new].map(label).unique())}. They count "
-                f"as the average of the known ones, so trust these {new.sum()} rows less."
+                f"as the average of the known ones, so trust their rows ({new.sum():,}) less."
             )
         return np.where(codes[:, None] < 0, np.nan, codes[:, None] == range(len(self.categories)))
 

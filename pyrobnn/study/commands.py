@@ -143,7 +143,7 @@ def fit_table(data: Data, fitting: Fitting, out: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     post = fitting.fit(model, arms[0] if arms else None, split, "return")
     post.save(out)
-    for note in post.record.notes:
+    for note in post.record.notes[0 if arms else 1 :]:  # `fit` has announced its own choice
         console.say(note)
     console.say(f"Fitted {post.record.method} in {post.record.seconds:.1f} s and saved {out}.")
 
