@@ -41,7 +41,7 @@ def test_help_answers_without_torch():
     assert "target" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
-@pytest.mark.parametrize("method", ["", "--method map"])
+@pytest.mark.parametrize("method", ["", "--method laplace"])
 def test_fit_says_each_note_once(cli, monkeypatch, method):
     monkeypatch.setattr("pyrobnn.inference.fitting.choose", lambda *_: (MAP(), "Chose MAP."))
     said = cli(f"fit houses.csv --target price --model linear.toml --out p.st {method}").err
