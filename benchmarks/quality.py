@@ -120,7 +120,6 @@ def table(name, splits):
 def images(rows, seeds):
     """Fit LeNet with no settings, and then deep ensembles in at least the same time."""
     split = load_split(Data(source="fashion-mnist", normalize=True, train_rows=rows), 0)
-    results = {}
 
     def timed(method, seed):
         torch.manual_seed(seed)
@@ -129,22 +128,23 @@ def images(rows, seeds):
         post = pb.fit(model, split.train, method, seed=seed, progress=False)
         return post, time.process_time() - started
 
-    def scored(name, method, seed):
-        post, seconds = timed(method, seed)
-        scores = pb.diagnostics.evaluate(post, split.test)
-        results.setdefault(name, []).append([*map(scores.get, ("nll", "accuracy", "ece")), seconds])
-        return seconds
+    def row(name, method):
+        """Return the table's row and the mean time of a fit."""
+        runs = []
+        for seed in range(seeds):
+            post, seconds = timed(method, seed)
+            scores = pb.diagnostics.evaluate(post, split.test)
+            runs.append([*map(scores.get, ("nll", "accuracy", "ece")), seconds])
+        *columns, seconds = np.transpose(runs)
+        return (name, *map(spell, columns), f"{seconds.mean():.0f} s"), seconds.mean()
 
-    budget = np.mean([scored("No method given", None, seed) for seed in range(seeds)])
+    default, budget = row("No method given", None)
+    yield default
     for optimizer, lr in RATES.items():
         one, two = (timed(pb.MAP(epochs=n, optimizer=optimizer), 0)[1] for n in (1, 2))
         epochs = math.ceil(budget / (5 * min(two - one, one)))
         method = pb.Ensemble(method=pb.MAP(epochs=epochs, lr=lr, optimizer=optimizer))
-        for seed in range(seeds):
-            scored(f"Five networks, {epochs} epochs of {optimizer.capitalize()}", method, seed)
-    for name, runs in results.items():
-        *scores, seconds = np.transpose(runs)
-        yield name, *map(spell, scores), f"{seconds.mean():.0f} s"
+        yield row(f"Five networks, {epochs} epochs of {optimizer.capitalize()}", method)[0]
 
 
 def main():
