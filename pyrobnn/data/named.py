@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -219,14 +220,19 @@ def _zipped(path: Path) -> Images:
 def _downloaded(name: str, root: Path) -> Images:
     from torchvision import datasets
 
-    parts = []
+    parts, own = [], root / _TORCHVISION[name]
     for train in (True, False):
         try:
             found = getattr(datasets, _TORCHVISION[name])(root, train=train, download=True)
         except (OSError, RuntimeError) as error:
+            with suppress(OSError):  # torchvision makes these first, and only empty ones go
+                (own / "raw").rmdir()
+                own.rmdir()
+            files = "cifar-10-batches-py/" if name == "cifar10" else f"four IDX files in {name}/"
             raise DataError(
                 f"{name} is not in the data folder, and torchvision could not download it into "
-                f"{root}: {error}. Point --data or PYROBNN_DATA at a folder that holds it."
+                f"{root}: {str(error).strip()}. Point --data or PYROBNN_DATA at a folder that "
+                f"holds {files}."
             ) from None
         x = torch.as_tensor(found.data)
         parts.append(

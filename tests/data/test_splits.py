@@ -111,7 +111,8 @@ def test_torchvision_supplies_what_the_folder_lacks(tmp_path, monkeypatch):
         count = 3 if train else 2
         return SimpleNamespace(data=np.zeros((count, 32, 32, 3), np.uint8), targets=[1] * count)
 
-    def offline(*arguments, **options):
+    def offline(root, train, download):
+        (root / "MNIST" / "raw").mkdir(parents=True, exist_ok=True)
         raise RuntimeError("no route")
 
     monkeypatch.setattr("torchvision.datasets.CIFAR10", cifar)
@@ -119,8 +120,15 @@ def test_torchvision_supplies_what_the_folder_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr(named, "_SYSTEM_FOLDER", tmp_path)
     images = named.named_images("cifar10", tmp_path)
     assert images.x.shape == (5, 3, 32, 32) and images.num_train == 3
-    with pytest.raises(DataError, match=r"no route.*--data"):
+    with pytest.raises(DataError, match=r"no route.*--data.*IDX files in mnist/"):
         named.named_images("mnist", tmp_path)
+    assert not any(tmp_path.iterdir())
+    partial = tmp_path / "MNIST" / "raw" / "train-images-idx3-ubyte"
+    partial.parent.mkdir(parents=True)
+    partial.touch()
+    with pytest.raises(DataError):
+        named.named_images("mnist", tmp_path)
+    assert partial.exists()
 
 
 @pytest.mark.parametrize(
