@@ -4,6 +4,7 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.data.rows import Rows
@@ -24,12 +25,22 @@ def may_overfit(problem: Problem) -> bool:
 def hold_out(problem: Problem, seed: int | None = None) -> tuple[Rows, Rows]:
     """Return the rows to train on, and a random 15% (4 to 2000) to hold out.
 
-    They are chosen by the problem's own seed, unless another is given.
+    They are chosen by the problem's own seed, unless another is given. A checkpoint keeps them:
+    if a later rule or torch drew others, rows that its weights have seen would pass for unseen.
     """
-    generator = seeds.generator(problem.seed if seed is None else seed, "held out")
-    order = torch.randperm(len(problem.rows), generator=generator)
-    count = min(max(round(_SHARE * len(order)), 4), _MOST)
-    return problem.rows.subset(order[count:]), problem.rows.subset(order[:count])
+    place = problem.checkpoint.next("held-out")
+    if saved := place.read("state", needed=problem.checkpoint.has_begun("adam")):
+        parts = saved[1]
+    else:
+        parts = _draw(len(problem.rows), problem.seed if seed is None else seed)
+        place.write("state", {}, parts)
+    return problem.rows.subset(parts["train"]), problem.rows.subset(parts["held_out"])
+
+
+def _draw(rows: int, seed: int) -> dict[str, Tensor]:
+    order = torch.randperm(rows, generator=seeds.generator(seed, "held out"))
+    count = min(max(round(_SHARE * rows), 4), _MOST)
+    return {"train": order[count:], "held_out": order[:count]}
 
 
 def reading_alike(problem: Problem) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import pyrobnn as pb
+from pyrobnn import seeds
 from pyrobnn.inference.checkpoints import folder
 from tests.problems import QUICK, regression, small_net, summary
 
@@ -127,10 +128,41 @@ def test_a_finished_chain_that_hardly_moved_resumes(tmp_path):
     assert_same(pb.fit(model_of(), regression(), method, checkpoint=tmp_path), whole)
 
 
+def classifier():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 5), Fuse(), nn.Linear(5, 2))
+    return pb.BNN(net, likelihood=pb.Categorical())
+
+
+def holding_out(**options):
+    x, method = regression()[0], pb.Ensemble(method=pb.Laplace(training=short), size=2)
+    return pb.fit(classifier(), (x, (x[:, 0] > 0).long()), method, **options)
+
+
+def test_a_checkpoint_keeps_the_rows_that_were_held_out(tmp_path, monkeypatch):
+    whole, generator, x = holding_out(checkpoint=tmp_path), seeds.generator, regression()[0]
+
+    def later_rule(seed, purpose, *rest, **options):
+        return generator(seed + (purpose == "held out"), purpose, *rest, **options)
+
+    monkeypatch.setattr(seeds, "generator", later_rule)
+    assert not torch.equal(summary(holding_out().predict(x)), summary(whole.predict(x)))
+    assert_same(holding_out(checkpoint=tmp_path), whole)
+
+
+def test_training_does_not_go_on_without_its_held_out_rows(tmp_path):
+    holding_out(checkpoint=tmp_path)
+    for file in tmp_path.glob("*held-out*"):
+        file.unlink()
+    with pytest.raises(pb.FormatError, match=r"lacks .*held-out"):
+        holding_out(checkpoint=tmp_path)
+
+
 OLD = {
     "px-sghmc": (lambda: model_of(pb.Expanded()), px),
     "vi": (model_of, pb.VI(epochs=20)),
     "ensemble": (stateful, pb.Ensemble(method=short, size=2)),
+    "laplace": (classifier, pb.Laplace(training=replace(short, optimizer="muon"))),
 }
 
 
@@ -142,7 +174,8 @@ def old_fit(name, **options):
         name: ((torch.arange(weight.numel()) * 5 % 8 - 4) / 8).view_as(weight)
         for name, weight in model.network.weights.items()
     }
-    return counted(model.with_weights(weights), (x, x[:, 0].abs()), method, **options)
+    y = (x[:, 0] + x[:, 1] ** 2 > 0.25).long() if make is classifier else x[:, 0].abs()
+    return counted(model.with_weights(weights), (x, y), method, **options)
 
 
 @pytest.mark.parametrize("name", OLD)
@@ -152,7 +185,9 @@ def test_checkpoints_of_format_1_still_resume(name, tmp_path):
     (whole, calls), (resumed, left) = old_fit(name), old_fit(name, checkpoint=tmp_path / name)
     assert left < calls
     x = regression()[0]
-    torch.testing.assert_close(resumed.predict(x).mean, whole.predict(x).mean, atol=0.02, rtol=0)
+    field = "probs" if name == "laplace" else "mean"
+    got, wanted = (getattr(post.predict(x), field) for post in (resumed, whole))
+    torch.testing.assert_close(got, wanted, atol=0.02, rtol=0)
 
 
 def copy_of(path):

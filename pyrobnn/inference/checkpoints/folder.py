@@ -62,6 +62,11 @@ class Checkpoint:
         number = self._taken[kind] = self._taken.get(kind, -1) + 1
         return self.named(f"{kind}-{number}")
 
+    def has_begun(self, kind: str) -> bool:
+        """Tell whether the next piece of work of this kind has saved a state."""
+        place = self.named(f"{kind}-{self._taken.get(kind, -1) + 1}")
+        return self.folder is not None and place._path("state").exists()
+
     def named(self, name: str) -> "Checkpoint":
         """Return the place of this name below this one."""
         return Checkpoint(self.folder, self.device, f"{self.name}{name}.")

@@ -52,11 +52,13 @@ def _temporary() -> Iterator[Path]:
         yield folder
     except Exception as error:
         curable = isinstance(error, WorkerError) or not isinstance(error, PyroBNNError)
-        if keep := curable and any(
-            not file.name.startswith((".", "fit.", "choice-")) for file in folder.iterdir()
-        ):
+        if keep := curable and any(_holds_work(file.name) for file in folder.iterdir()):
             error.add_note(f"The work so far is kept. To go on, pass checkpoint={str(folder)!r}.")
         raise
     finally:
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _holds_work(name: str) -> bool:
+    return not name.startswith((".", "fit.", "choice-")) and "held-out-" not in name
