@@ -47,7 +47,7 @@ SAVED = {
     "separator hint": ("sep=|\n" + CLEAN.replace(",", "|")).encode(),
     "german": GERMAN.encode("cp1252"),
     "american": AMERICAN.encode(),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "titles": ("price,,,\nExported:,today,,\n,,,\n" + CLEAN).encode(),
     "empty rows": CLEAN.replace("\n", ",,\n\n").encode(),
     "footers": (CLEAN + "Total,,1330.625,8.25\nSource: a survey\n").encode(),
@@ -125,7 +125,7 @@ def test_a_missing_library_is_named(read, monkeypatch, start, library):
         ("a,price\n31/01/2024,1\n01/31/2024,2\n", "'31/01/2024' in line 2"),
         ("a,b,price\n1,2,3\n4,n/a,6\n", "'b' has no value in line 3.*--missing"),
         ("a,price\n1,2024-01-01\n2,2024-01-02\n", "holds dates"),
-        (gzip.compress(CLEAN.encode())[:30], "Cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:30], "Cannot read"),
         (b"\xd0\xcf\x11\xe0\x00\x01\x02", "Save it as CSV"),
     ],
 )
