@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Byte-compiling all of torch takes longer than the rest of the install.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# What is imported must then be cached, or every process of the tests would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs bench test-diagnostics
 
@@ -22,14 +24,16 @@ docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
 # ArviZ's version follows Python's, so another PYTHON and VENV test its other line.
+WITH_ARVIZ := chains plots test_fitted.py reporting/test_report.py
 test-diagnostics: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/diagnostics
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(addprefix tests/diagnostics/,$(WITH_ARVIZ))
 
 BENCHMARKS := laplace_speed samplers variational diffusion learned_priors scale
-BENCHMARKS += sghmc_against_nuts quality
+BENCHMARKS += sghmc_against_nuts mixing tables quality reading fast_paths trained adapters ranks
 
 # `make bench BENCHMARKS=samplers` runs one. All of them take over an hour.
 bench: $(VENV)/.dev
+	$(INSTALL) -e ".[bench]"
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 $(BIN)/python:
@@ -44,5 +48,5 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 	touch $@ $(VENV)/.core
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(INSTALL) -e ".[test,lint,peers,docs]"
+	$(INSTALL) -e ".[test,lint,peers,docs,botorch,peft,lightning]"
 	touch $@ $(VENV)/.core $(VENV)/.test

@@ -33,10 +33,17 @@ plugins:
               - "!^_"
               - "!^(random_blocks|num_random|open_blocks|is_open_classifier|frozen_modules)$"
               - "!^(only_head_is_random|point_names|stored|bind|replace|with_weights|on_device)$"
-              - "!^(with_stored_points|network|plan|provenance|rows|inputs|form|state|start)$"
-              - "!^(run|descend|uses_valid|kl_weight_at|predictive_settings|resumable|advance)$"
-              - "!^(draw|expand|step_sizes|frictions|having_seen|fingerprints|match|seen)$"
+              - "!^(with_stored_points|network|plan|provenance|rows|inputs|start)$"
+              - "!^(run|descend|uses_valid|trains_statistics|kl_weight_at|predictive_settings|resumable)$"
+              - "!^(draw|expand|having_seen|fingerprints|match|seen)$"
               - "!^(declaration|from_declaration|resolve|for_trained|factored|describe_bias)$"
+              - "!^(free_names|target_units|standard_targets|raw_targets|state_dict|probe)$"
+              - "!^(frame|features|wild_cells|targets|units|describe_target|keeps_fit|backed_off)$"
+              - "!^(check_known|counted|hidden|missed|outcomes|observing|class_counts|labelled)$"
+              - "!^(parts|derived_weights|readout|count_parameters|calibrated|draw_shape|drawn_outputs)$"
+              - "!^(named|parameters|is_identified|traceable|require_network|site_name|leading|passes|networks|shifts_labels)$"
+              - "!^(plain|plain_targets|mean_weight|bounds|find|censored_log_prob|last_hidden|dense_layers)$"
+              - "!^(held_out|chains|for_target|with_settings|noting)$"
               - "!^(rank_of|center|root|settle|typical_values|holding|in_units_of|mean_and_noise)$"
             docstring_options:
               warn_missing_types: false
@@ -48,6 +55,12 @@ nav:
       - from-laplace-torch.md
   - Using it:
       - models.md
+      - trained-networks.md
+      - large-models.md
+      - pyro-models.md
+      - networks.md
+      - data.md
+      - tables.md
       - likelihoods.md
       - diagnostics.md
       - command-line.md
@@ -59,9 +72,11 @@ nav:
   - Methods:
       - laplace.md
       - laplace-diffusion.md
+      - mclmc.md
       - sghmc.md
       - px-sghmc.md
       - vi.md
+      - ivon.md
       - learned-priors.md
       - certificates.md
       - continual.md

@@ -14,9 +14,8 @@ from torch import nn
 
 import pyrobnn as pb
 from pyrobnn.curvature import GGN, Linearization, SoftmaxHessian
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import load_split
 from pyrobnn.network import Network, find_blocks
+from pyrobnn.study.datasets import Data, load_split
 
 PRODUCT_ROWS, BATCH_SIZES = 1024, (128, 256, 1024)
 

@@ -12,9 +12,8 @@ from timing import best_times, hardware, print_table
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyrobnn as pb
-from pyrobnn.data.declared import Data
-from pyrobnn.data.shifts import rotate
-from pyrobnn.data.splits import load_split
+from pyrobnn.study.datasets import Data, load_split
+from pyrobnn.study.datasets.shifts import rotate
 
 PRIOR = pb.Isotropic(1.0)
 

@@ -13,12 +13,12 @@ from timing import best_times, hardware, print_table
 from torch import nn
 
 import pyrobnn as pb
-from pyrobnn.data.named import data_folder, named_images
 from pyrobnn.inference.laplace.expansion import Tuned, expand
 from pyrobnn.inference.laplace.pac_bayes import Objective, scale_curvature
 from pyrobnn.inference.laplace.tuning import Tuning
-from pyrobnn.posterior.gaussian import Predictive
+from pyrobnn.posterior.forms.gaussian import Predictive
 from pyrobnn.posterior.latents import prior_precision
+from pyrobnn.study.datasets.named import data_folder, named_images
 
 
 def tuning_against_an_epoch(rows):

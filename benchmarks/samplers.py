@@ -103,7 +103,9 @@ def expansion(device):
     }
     for kernel in kernels.values():
         kernel.setup(0, *batch)
-    times = best_times({name: kernel.advance for name, kernel in kernels.items()}, repeats=15)
+    times = best_times(
+        {name: kernel.chains.advance for name, kernel in kernels.items()}, repeats=15
+    )
     ratio = f"{times['px'] / times['plain']:.2f}"
     return "ResNet20, 128", f"{times['plain'] * 1e3:.0f} ms", 1.15, ratio
 

@@ -6,7 +6,7 @@ PYROBNN_DATA=DIR python examples/certify_mnist.py
 import torch
 
 import pyrobnn as pb
-from pyrobnn.data.named import data_folder, named_images
+from pyrobnn.study.datasets.named import data_folder, named_images
 
 mnist = named_images("mnist", data_folder(None))
 x, y = mnist.x / 255, mnist.y
@@ -18,7 +18,7 @@ test = x[mnist.num_train :], y[mnist.num_train :]
 net = pb.LeNet()
 model = pb.BNN(net, likelihood=pb.Categorical())
 source = pb.fit(model, first, pb.Laplace(training=pb.MAP(epochs=4, lr=0.003), mc_samples=1))
-prior = source.as_prior()
+prior = source.as_prior(source.record.fitting_temperature)
 print(prior)
 
 model = pb.BNN(net, prior, likelihood=pb.Categorical())

@@ -7,8 +7,7 @@ import timm
 import torch
 
 import pyrobnn as pb
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import load_split
+from pyrobnn.study.datasets import Data, load_split
 
 split = load_split(Data(source="cifar10-subset", train_rows=500, test_rows=1000), 0)
 

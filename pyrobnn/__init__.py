@@ -18,25 +18,31 @@ from pyrobnn.errors import (
 )
 
 if TYPE_CHECKING:
-    from pyrobnn import diagnostics, inference
-    from pyrobnn.data.preprocessing import Preprocessing
-    from pyrobnn.inference import fit, fit_progressive
-    from pyrobnn.inference.methods import (
-        MAP,
-        NUTS,
-        PXSGHMC,
-        SGHMC,
-        SWAG,
-        VI,
-        Ensemble,
-        Laplace,
-        LaplaceDiffusion,
-    )
+    from pyrobnn import diagnostics, inference, optim
+    from pyrobnn.data.tables.preprocessing import Preprocessing
+    from pyrobnn.inference import fit, fit_progressive, table_model
+    from pyrobnn.inference.ensemble.method import Ensemble
+    from pyrobnn.inference.ensemble.table import TableEnsemble
+    from pyrobnn.inference.ivon.method import IVON
+    from pyrobnn.inference.laplace.diffusion.method import LaplaceDiffusion
+    from pyrobnn.inference.laplace.method import Laplace
+    from pyrobnn.inference.mcmc.any_kernel import MCMC
+    from pyrobnn.inference.mcmc.mclmc.method import MCLMC
+    from pyrobnn.inference.mcmc.nuts import NUTS
+    from pyrobnn.inference.mcmc.sampler import Sampler
+    from pyrobnn.inference.mcmc.sghmc.expanded import PXSGHMC
+    from pyrobnn.inference.mcmc.sghmc.method import SGHMC
+    from pyrobnn.inference.method import Method
+    from pyrobnn.inference.swag.method import SWAG
+    from pyrobnn.inference.training.map import MAP
+    from pyrobnn.inference.training.rules import OptimizerRule
+    from pyrobnn.inference.vi.method import VI
     from pyrobnn.models import (
         BNN,
         IID,
         Bernoulli,
         Categorical,
+        Censored,
         Expanded,
         Frozen,
         Gaussian,
@@ -45,11 +51,18 @@ if TYPE_CHECKING:
         Isotropic,
         LastLayer,
         Likelihood,
+        LogNormal,
+        LogScale,
         LowRank,
         MatrixNormal,
+        MixtureDensity,
+        NegativeBinomial,
+        NextToken,
+        Ordinal,
         Point,
         Poisson,
         Prior,
+        RandomNetwork,
         RankOne,
         ScaleMixture,
         Site,
@@ -63,6 +76,7 @@ if TYPE_CHECKING:
         ResNet18,
         ResNet20,
         SmallResNet,
+        TableNet,
         TransformerClassifier,
         WideLeNet,
     )
@@ -72,7 +86,10 @@ __all__ = [
     "BNN",
     "FRN",
     "IID",
+    "IVON",
     "MAP",
+    "MCLMC",
+    "MCMC",
     "MLP",
     "NUTS",
     "PXSGHMC",
@@ -81,6 +98,7 @@ __all__ = [
     "VI",
     "Bernoulli",
     "Categorical",
+    "Censored",
     "DataError",
     "DivergenceError",
     "Ensemble",
@@ -98,8 +116,16 @@ __all__ = [
     "LastLayer",
     "LeNet",
     "Likelihood",
+    "LogNormal",
+    "LogScale",
     "LowRank",
     "MatrixNormal",
+    "Method",
+    "MixtureDensity",
+    "NegativeBinomial",
+    "NextToken",
+    "OptimizerRule",
+    "Ordinal",
     "Point",
     "Poisson",
     "Posterior",
@@ -107,14 +133,18 @@ __all__ = [
     "Prior",
     "PyroBNNError",
     "PyroBNNWarning",
+    "RandomNetwork",
     "RankOne",
     "ResNet18",
     "ResNet20",
+    "Sampler",
     "ScaleMixture",
     "SettingError",
     "Site",
     "SmallResNet",
     "StudentT",
+    "TableEnsemble",
+    "TableNet",
     "TransformerClassifier",
     "WideLeNet",
     "WorkerError",
@@ -124,11 +154,13 @@ __all__ = [
     "fit_progressive",
     "inference",
     "load",
+    "optim",
+    "table_model",
 ]
 
-_SUBPACKAGES = ("diagnostics", "inference")
+_SUBPACKAGES = ("diagnostics", "inference", "optim")
 _HOMES = (
-    "data.preprocessing",
+    "data.tables.preprocessing",
     "models",
     "models.nets",
     "posterior",

@@ -5,15 +5,94 @@ An object is declared as `{"type": "SGHMC", "num_chains": 2}`: a class name and 
 
 import dataclasses
 import difflib
+import functools
 import inspect
-import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from pyrobnn.errors import SettingError
 
 T = TypeVar("T")
+
+_Finite = functools.partial(Field, allow_inf_nan=False)
+Whole = Annotated[int, Field(ge=0, description="a whole number of at least 0")]
+Count = Annotated[int, Field(ge=1, description="a whole number of at least 1")]
+Several = Annotated[int, Field(ge=2, description="a whole number of at least 2")]
+Positive = Annotated[float, _Finite(gt=0, description="a positive number")]
+NonNegative = Annotated[float, _Finite(ge=0, description="zero or a positive number")]
+Share = Annotated[float, Field(gt=0, lt=1, description="between 0 and 1")]
+
+_STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+_WORDS = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
+
+
+class Settings:
+    """A dataclass whose fields pydantic checks against their annotations. None is converted."""
+
+    def __post_init__(self) -> None:
+        for name, hint in field_hints(type(self)).items():  # type: ignore[arg-type]
+            check(f"{type(self).__name__}({name}=...)", getattr(self, name), hint)
+
+
+def check(label: str, value: Any, hint: Any) -> None:
+    """Raise unless `value` has the type `hint`, such as `Count` or `Literal["a", "b"] | None`."""
+    if isinstance(hint, type) and hint not in _WORDS and isinstance(value, hint):
+        return
+    try:
+        _adapter(hint).validate_python((_plain(value),))
+    except ValidationError:
+        parts = [part for part in _alternatives(hint) if part is not type(None)]
+        if typing.get_origin(parts[0]) is Sequence and isinstance(value, list | tuple):
+            for item in value:
+                check(f"Each entry of {label}", item, typing.get_args(parts[0])[0])
+        words = [part for part in parts if typing.get_origin(part) is Literal]
+        if words == parts or (words and isinstance(value, str)):
+            known = [str(choice) for part in words for choice in typing.get_args(part)]
+            raise SettingError(f"{label} cannot be {value!r}. {suggest(value, known)}") from None
+        raise SettingError(f"{label} must be {_spell(hint)}, not {value!r}.") from None
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's and torch's scalars into Python's, also within a list."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
+@functools.cache
+def field_hints(kind: type) -> dict[str, Any]:
+    """Return the annotations of a dataclass's fields."""
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+@functools.cache
+def _adapter(hint: Any) -> TypeAdapter:
+    return TypeAdapter(tuple[hint], config=_STRICT)  # a bare dataclass would take no config
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _spell(hint: Any) -> str:
+    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if len(either := _alternatives(hint)) > 1:
+        return " or ".join(_spell(part) for part in either if part is not type(None))
+    if origin is Annotated:
+        return getattr(parts[1], "description", None) or _spell(parts[0])
+    if origin is Literal:
+        return " or ".join(map(repr, parts))
+    if origin is Sequence:
+        return f"a list in which each entry is {_spell(parts[0])}"
+    if origin in (Mapping, dict):
+        return "a table"
+    return _WORDS.get(origin) or f"like {origin.__name__}(...)"
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
@@ -26,43 +105,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"Known: {listed or 'none'}{', ...' if len(names) > 12 else ''}."
 
 
-def check_count(label: str, value: object, minimum: int = 1) -> None:
-    """Raise unless `value` is a whole number of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise SettingError(f"{label} must be a whole number of at least {minimum}, not {value!r}.")
-
-
-def check_positive(label: str, value: object, zero: bool = False) -> None:
-    """Raise unless `value` is a finite number above zero, or at zero if `zero` allows it."""
-    if not isinstance(value, bool) and isinstance(value, numbers.Real):
-        number = float(value)
-        if math.isfinite(number) and (number > 0 or (zero and number == 0)):
-            return
-    wanted = "zero or a positive number" if zero else "a positive number"
-    raise SettingError(f"{label} must be {wanted}, not {value!r}.")
-
-
-def check_share(label: str, value: object) -> None:
-    """Raise unless `value` is a number strictly between 0 and 1."""
-    number = value.item() if getattr(value, "shape", None) in ((), (1,)) else value  # type: ignore[attr-defined]
-    if not isinstance(number, numbers.Real) or not 0 < float(number) < 1:
-        raise SettingError(f"{label} must lie between 0 and 1, not {value!r}.")
-
-
 def check_choice(label: str, value: object, choices: Iterable[str]) -> None:
     """Raise unless `value` is one of `choices`."""
     choices = list(choices)
     if value not in choices:
         raise SettingError(f"{label} cannot be {value!r}. {suggest(value, choices)}")
-
-
-def check_fields(owner: Any, check: Callable[..., None], *names: str, **arguments: Any) -> None:
-    """Apply `check` to fields of a dataclass. `None` passes only where it is the default."""
-    defaults = {field.name: field.default for field in dataclasses.fields(owner)}
-    for name in names:
-        value = getattr(owner, name)
-        if value is not None or defaults[name] is not None:
-            check(f"{type(owner).__name__}({name}=...)", value, **arguments)
 
 
 def check_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:

@@ -15,16 +15,17 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import nn
 
 from pyrobnn import seeds
-from pyrobnn.data.preprocessing import Preprocessing
+from pyrobnn.data.inputs.labels import paired
+from pyrobnn.data.tables.preprocessing import Preprocessing
 from pyrobnn.errors import DataError, IncompatibleError, SettingError, warn
 from pyrobnn.inference import fit
-from pyrobnn.inference.methods import Method
+from pyrobnn.inference.auto.table_model import num_outputs, table_model
+from pyrobnn.inference.ensemble.table import TableEnsemble
+from pyrobnn.inference.method import Method
 from pyrobnn.models import (
     BNN,
-    Bernoulli,
     Categorical,
     Gaussian,
-    Heteroscedastic,
     Isotropic,
     Likelihood,
 )
@@ -44,13 +45,15 @@ class _Estimator(BaseEstimator):
     def __init__(
         self,
         *,
-        hidden: Sequence[int] = (50,),
-        activation: str = "relu",
+        hidden: Sequence[int] | None = None,
+        activation: str | None = None,
         net: Callable[[int, int], nn.Module] | None = None,
         prior: Priors | None = None,
         likelihood: Likelihood | None = None,
         method: Method | None = None,
         time_budget: float | None = None,
+        time: str | bool | None = None,
+        group: str | bool | None = None,
         random_state: int | np.random.RandomState | None = 0,
         device: str | None = None,
     ) -> None:
@@ -61,6 +64,8 @@ class _Estimator(BaseEstimator):
         self.likelihood = likelihood
         self.method = method
         self.time_budget = time_budget
+        self.time = time
+        self.group = group
         self.random_state = random_state
         self.device = device
 
@@ -80,7 +85,8 @@ class _Estimator(BaseEstimator):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         table = self._table(X, reset=True)
-        name, y = getattr(y, "name", None), column_or_1d(y, warn=True)
+        name = getattr(y, "name", None)
+        y = column_or_1d(_unmasked(paired(X, y)[1]), warn=True)
         check_consistent_length(table, y)
         if len(table) < 2:
             raise DataError(f"There is nothing to learn from {len(table)} sample.")
@@ -89,13 +95,16 @@ class _Estimator(BaseEstimator):
     def _table(self, X: Any, *, reset: bool) -> pd.DataFrame:
         if not isinstance(X, pd.DataFrame):
             # NumPy would turn the numbers in a list into text if it held any text.
-            plain = np.array(X, dtype=object) if isinstance(X, list | tuple) else X
+            plain = np.array(X, dtype=object) if isinstance(X, list | tuple) else _unmasked(X)
             array = check_array(plain, dtype=None, ensure_all_finite=False, estimator=self)
         validate_data(self, X, reset=reset, skip_check_array=True)
         table = X if isinstance(X, pd.DataFrame) else pd.DataFrame(array).infer_objects()
         # scikit-learn has compared the names, where both tables have them. The order decides.
         names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(table.shape[1])])
         return table.set_axis(names, axis=1)
+
+    def _learn(self, table: pd.DataFrame, y: pd.Series) -> Preprocessing:
+        return Preprocessing.learn(table, y, self._task, time=self.time, group=self.group)
 
     def _fit(self, table: pd.DataFrame, y: pd.Series, preprocessing: Preprocessing) -> None:
         for column in preprocessing.columns:
@@ -104,17 +113,8 @@ class _Estimator(BaseEstimator):
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
-        likelihood = self._likelihood()
-        with seeds.seeded(int(seed), "net"):
-            net = self._network(preprocessing.num_features, _width(likelihood, preprocessing))
-        single = (table.dtypes == np.float32).all()
-        model = BNN(
-            net.to(torch.float32 if single else torch.float64),
-            Isotropic() if self.prior is None else self.prior,
-            likelihood=likelihood,
-        )
         self.posterior_ = fit(
-            model,
+            self._model(table, preprocessing, int(seed)),
             (table, y),
             self.method,
             seed=int(seed),
@@ -123,6 +123,22 @@ class _Estimator(BaseEstimator):
             on_interrupt="raise",  # or Ctrl-C would only move a search on to its next fold
             preprocessing=preprocessing,
             time_budget=self.time_budget,
+        )
+
+    def _model(self, table: pd.DataFrame, preprocessing: Preprocessing, seed: int) -> BNN:
+        likelihood = self._likelihood()
+        width = num_outputs(likelihood, preprocessing)
+        parts = self.hidden, self.activation, self.net, self.prior
+        is_open = self.method is None or isinstance(self.method, TableEnsemble)
+        if is_open and all(part is None for part in parts):
+            return table_model(table, preprocessing, likelihood=self.likelihood, seed=seed)
+        with seeds.seeded(seed, "net"):
+            net = self._network(preprocessing.num_features, width)
+        single = (table.dtypes == np.float32).all()
+        return BNN(
+            net.to(torch.float32 if single else torch.float64),
+            Isotropic() if self.prior is None else self.prior,
+            likelihood=likelihood,
         )
 
     def _likelihood(self) -> Likelihood:
@@ -137,7 +153,9 @@ class _Estimator(BaseEstimator):
 
     def _network(self, inputs: int, outputs: int) -> nn.Module:
         if self.net is None:
-            return MLP(inputs, outputs, hidden=self.hidden, activation=self.activation)
+            hidden = (50,) if self.hidden is None else self.hidden
+            activation = "relu" if self.activation is None else self.activation
+            return MLP(inputs, outputs, hidden=hidden, activation=activation)
         buildable = callable(self.net) and not isinstance(self.net, nn.Module)
         if not buildable or not isinstance(net := self.net(inputs, outputs), nn.Module):
             raise SettingError(
@@ -154,17 +172,23 @@ class _Estimator(BaseEstimator):
 class BNNRegressor(RegressorMixin, _Estimator):
     """A Bayesian network for one numeric target.
 
-    Numbers and dates are standardised, text and pandas categories get an indicator each, and a
-    gap gets the training mean and a flag. All of it is learned in `fit`, so no fold leaks.
+    Numbers and dates are standardised, and text and pandas categories get an indicator each. A
+    gap, a new category or a later date widens the prediction. All of it is learned in `fit`, so
+    no fold leaks.
+
+    With no settings, the model is `table_model`'s. Any of `hidden`, `activation`, `net`, `prior`
+    and `method` gives a plain `MLP` instead.
 
     Args:
-        hidden: The widths of the hidden layers.
-        activation: "relu", "tanh", "gelu" or "silu".
+        hidden: The widths of its hidden layers. Left out, one of 50 units.
+        activation: "relu" (if left out), "tanh", "gelu" or "silu".
         net: A function (in_features, out_features) -> nn.Module, in place of those two.
         prior: As for `BNN`. Left out, it is `Isotropic()`.
-        likelihood: Left out, it is `Gaussian()`.
+        likelihood: Left out, it is `MixtureDensity()`, or `Gaussian()` for the plain network.
         method: Such as `Laplace()`. Left out, `fit` picks one.
         time_budget: The seconds that this choice may plan for.
+        time: The column that orders the rows. Left out, it is looked for; `False` is none.
+        group: Likewise, the column that names groups of rows, such as subjects.
         random_state: The seed. `None` draws one from NumPy's global stream.
         device: Where to compute. Results are NumPy arrays on any device.
 
@@ -177,7 +201,7 @@ class BNNRegressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Infer the posterior from a DataFrame or an array, (rows, columns), and y, (rows,)."""
         table, target = self._training_rows(X, y)
-        self._fit(table, target, Preprocessing.learn(table, target, self._task, fill_gaps=True))
+        self._fit(table, target, self._learn(table, target))
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
@@ -207,12 +231,12 @@ class BNNClassifier(ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Infer the posterior from a DataFrame or an array, (rows, columns), and y, (rows,)."""
         table, target = self._training_rows(X, y)
-        labels = column_or_1d(y)
+        labels = column_or_1d(paired(X, y)[1])
         if not target.isna().any():  # `Preprocessing` names the row of a gap
             check_classification_targets(labels)
             if target.nunique() < 2:
                 raise DataError("y holds one class only, so there is nothing to learn.")
-        preprocessing = Preprocessing.learn(table, target, self._task, fill_gaps=True)
+        preprocessing = self._learn(table, target)
         classes = np.unique(labels)
         if len(classes) != len(preprocessing.classes or ()):
             raise DataError(
@@ -238,13 +262,8 @@ class BNNClassifier(ClassifierMixin, _Estimator):
         return log_probs.numpy(force=True)[:, self._columns]
 
 
-def _width(likelihood: Likelihood, preprocessing: Preprocessing) -> int:
-    """Return how many outputs the network needs."""
-    classes = preprocessing.classes
-    if classes is None:
-        return 2 if isinstance(likelihood, Heteroscedastic) else 1
-    if isinstance(likelihood, Bernoulli) and len(classes) > 2:
-        raise IncompatibleError(
-            f"Bernoulli() is for two classes, but y has {len(classes)}. Use Categorical()."
-        )
-    return 1 if isinstance(likelihood, Bernoulli) else len(classes)
+def _unmasked(values: Any) -> Any:
+    """Turn a masked array's masked cells into gaps, which scikit-learn's checks would not."""
+    if not np.ma.is_masked(values):
+        return values
+    return values.astype(float if values.dtype.kind in "fiub" else object).filled(np.nan)

@@ -14,7 +14,7 @@ import pyrobnn as pb
 from pyrobnn.inference.checks import bind
 from pyrobnn.seeds import seeded
 from tests import likelihoods, zoo
-from tests.problems import classification, small_net
+from tests.problems import classification, regression, small_net
 
 PAGE = Path(__file__).parents[1] / "docs" / "compatibility.md"
 
@@ -28,9 +28,11 @@ METHODS = {
     "swag": pb.SWAG(num_samples=2, num_snapshots=2, epochs=1, batch_size=6, lr=0.01, training=_MAP),
     "sghmc": pb.SGHMC(**_CHAINS, step_size=1e-3),
     "px-sghmc": pb.PXSGHMC(**_CHAINS, step_size=1e-3),
+    "mclmc": pb.MCLMC(**_CHAINS, step_size=1e-3),
     "nuts": pb.NUTS(num_samples=2, num_chains=1, warmup_steps=0, max_tree_depth=1),
     "vi": pb.VI(epochs=2),
     "low-rank-vi": pb.VI(guide="singular", epochs=2),
+    "ivon": pb.IVON(epochs=2),
     "ensemble": pb.Ensemble(method=_MAP, size=2),
 }
 # Diffusion would tune a scale that is left out by Laplace, whose own cells cover that.
@@ -110,6 +112,16 @@ def tagger():
     return Case(net, pb.Categorical(ignore_index=-100), (x, y))
 
 
+def censored():
+    x, y = regression(12)
+    return Case(small_net(), pb.Censored(pb.Gaussian(), upper=0.5), (x, y.clamp_max(0.5)))
+
+
+def language_model():
+    ids = torch.randint(4, (12, 4))
+    return Case(nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4)), pb.NextToken(), (ids, ids))
+
+
 _PRIORS = {
     "`Isotropic()`": pb.Isotropic(),
     "`LowRank(rank)`": pb.LowRank(1),
@@ -118,6 +130,7 @@ _PRIORS = {
     "`ScaleMixture()`": pb.ScaleMixture(),
     "`IID(StudentT(...))`": pb.IID(dist.StudentT(3.0, 0.0, 1.0)),
     "`Hierarchical()`": pb.Hierarchical(),
+    "`LogScale()` on some layers": {"0.bias": pb.LogScale(), "*": pb.Isotropic()},
     "`Isotropic()` on some layers, `Frozen()` on the rest": {"0": pb.Frozen(), "*": pb.Isotropic()},
     "`Point()` everywhere": pb.Point(),
     "`Frozen()` everywhere": pb.Frozen(),
@@ -151,7 +164,8 @@ TABLES = {
             lambda name=name: Case(*likelihoods.case(name, 12))
         )
         for name in likelihoods.CASES
-    },
+    }
+    | {"`Censored(Gaussian())`": censored, "`NextToken()`": language_model},
     "Networks": {text: partial(from_zoo, name) for name, text in _ZOO.items()}
     | {
         "Hugging Face outputs; a label for each token, some ignored": tagger,
@@ -184,7 +198,7 @@ _PREAMBLES = {
     "Likelihoods": "The prior is `Expanded` under `px-sghmc`, `LowRank` under `low-rank-vi` and "
     "otherwise `Isotropic`.\n[Likelihoods](likelihoods.md) says what each means.\n\n",
     "Networks": "The priors are as for the likelihoods. No method takes a network that is "
-    "scripted, lazy or in half\nprecision, or whose rows affect each other or stay random in "
+    "scripted or lazy,\nor whose rows affect each other or stay random in "
     "evaluation mode.\n\n",
 }
 

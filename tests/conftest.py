@@ -1,5 +1,6 @@
 """Fixtures that every test folder shares."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,10 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would search all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """Small problems with known answers, and quick settings for every method."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -78,6 +80,8 @@ def fit_save_load_and_go_on(prior, method, path):
     post.save(path)
     loaded = pb.load(path, small_net())
     assert summary(loaded.predict(x)).equal(summary(post.predict(x)))
-    again = pb.fit(model, (x, y), pb.MAP(epochs=1, lr=1e-9), init=loaded)
+    with warnings.catch_warnings():  # one epoch from a start that has seen the rows
+        warnings.filterwarnings("ignore", "The noise was estimated on rows")
+        again = pb.fit(model, (x, y), pb.MAP(epochs=1, lr=1e-9), init=loaded)
     torch.testing.assert_close(again.start(0), post.start(0))
     return post, loaded

@@ -1,8 +1,9 @@
 """A user's script, which test_scale.py starts under torchrun."""
 
+import atexit
+import gc
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -21,6 +22,12 @@ METHODS = {
     "laplace lowrank": pb.Laplace(structure="lowrank", rank=5),
     "sghmc": pb.SGHMC(num_chains=4, num_samples=3, warmup_steps=1, steps_per_sample=3),
     "ensemble": pb.Ensemble(method=pb.MAP(epochs=30), size=2),
+    "batches map": pb.MAP(epochs=3, batch_size=33),
+    "batches vi": pb.VI(epochs=3, batch_size=32),
+    "batches ivon": pb.IVON(epochs=3, batch_size=32),
+    "batches chain": pb.SGHMC(
+        num_chains=1, num_samples=3, warmup_steps=2, steps_per_sample=9, batch_size=32
+    ),
 }
 STUDY = """
 seeds = [0, 1]
@@ -63,6 +70,25 @@ def outcome(name, seed):
     return found | ({} if "lowrank" in name else post.state()[1]), rows
 
 
+def own_loop(rank, ranks):
+    """Train with IVON under DistributedDataParallel, or alone."""
+    (x, y), net = classification(40), model_of(0).network.module.requires_grad_()
+    optimizer = pb.optim.IVON(net.parameters(), num_data=40, num_steps=20)
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
+        net = nn.parallel.DistributedDataParallel(net)
+    for _ in range(20):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(x[rank::ranks].double()), y[rank::ranks]).backward()
+        optimizer.step()
+    state = optimizer.posterior(net, likelihood=pb.Categorical()).state()[1]
+    if ranks > 1:
+        del net
+        gc.collect()
+        torch.distributed.destroy_process_group()
+    return state
+
+
 def run_study(folder):
     file = folder / f"study-{os.getpid()}" / "shared.toml"
     file.parent.mkdir()
@@ -82,18 +108,25 @@ def error_of(*arguments, **options):
     return ""
 
 
+def thread_names():
+    return "".join(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+
 def main(out):
-    warnings.simplefilter("ignore")
     rank = int(os.environ["RANK"])
+    # Registered first, so it runs after the package's own handler.
+    atexit.register(lambda: (out / f"threads-{rank}.txt").write_text(thread_names()))
     found = {name: outcome(name, seed=rank) for name in METHODS}  # as if the net were unseeded
-    Counter.rows, one = 0, pb.SGHMC(num_chains=1, num_samples=9, warmup_steps=0, steps_per_sample=3)
-    pb.fit(model_of(0), classification(), one, checkpoint=out / "one chain")
-    found["one chain"] = Counter.rows
+    one = pb.SGHMC(num_chains=1, num_samples=9, warmup_steps=0, steps_per_sample=3, batch_size=8)
+    fits = (pb.fit(model_of(0), classification(), one, checkpoint=out / "chain") for _ in range(2))
+    found["one chain"] = [post.draws for post in fits]
+    found["ddp"] = own_loop(rank, 2)
     found["other data"] = error_of(model_of(0), classification(30 + rank), METHODS["ensemble"])
     Counter.broken = rank == 1
     found["failure"] = error_of(model_of(0), classification(), METHODS["ensemble"])
     found["workers"] = error_of(model_of(0), classification(), METHODS["sghmc"], workers=1 + rank)
     run_study(out)
+    found["threads"] = thread_names()
     torch.save(found, out / f"rank-{rank}.pt")
 
 

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyrobnn as pb
 from pyrobnn.inference import fitting
-from pyrobnn.inference.methods import Method
+from pyrobnn.inference.method import Method
+from tests.pyro_models import unrecorded
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -25,11 +26,15 @@ PAGES = {
     if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
 }
 SHORT = {"epochs": 20, "num_samples": 8, "warmup_steps": 2, "steps_per_sample": 2, "num_steps": 1}
-SHORT |= {"size": 2, "num_chains": 2, "max_tree_depth": 2, "patience": None}
+SHORT |= {"size": 2, "num_chains": 2, "max_tree_depth": 2, "patience": None, "time_budget": None}
 CLASSIFIERS = ("laplace.md", "from-laplace-torch.md", "px-sghmc.md", "laplace-diffusion.md")
-CLASSIFIERS += ("vi.md", "continual.md", "learned-priors.md", "certificates.md")
-
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
+CLASSIFIERS += (
+    "vi.md",
+    "continual.md",
+    "learned-priors.md",
+    "certificates.md",
+    "trained-networks.md",
+)
 
 
 def shortened(method):
@@ -91,6 +96,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "diagnostics" / "concrete.toml").write_text(stand_in)
     names = what_the_reader_has(page) | {"__name__": "__main__"}
     names |= {"range": lambda count: range(min(count, 5))}
-    with pyro.get_param_store().scope():
+    with pyro.get_param_store().scope(), unrecorded():
         for number, block in enumerate(PAGES[page], 1):
             exec(compile(block, f"example {number} of {page}", "exec"), names)

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -12,12 +13,12 @@ import torch
 
 import pyrobnn as pb
 from pyrobnn import study
-from pyrobnn.inference.checkpoints import folder
+from pyrobnn.inference.runtime.checkpoints import folder
 from tests.problems import regression, small_net
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs fork"),
-    pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning", "ignore:.*fork.*"),
+    pytest.mark.filterwarnings("ignore:.*fork.*"),
 ]
 STUDY = """
 [[models]]
@@ -51,6 +52,11 @@ def studying(place):
     return pd.read_csv(place / "results.csv")[["nll", "brier", "gradient_steps"]].to_dict()
 
 
+def has_state(place):
+    names = (name for _, _, files in os.walk(place) for name in files)
+    return any(name.endswith(".state.safetensors") and name[0] != "." for name in names)
+
+
 WORK = {
     "sghmc": fitting(
         pb.SGHMC(num_samples=40, warmup_steps=2, steps_per_sample=10, batch_size=8, num_chains=2)
@@ -72,15 +78,17 @@ def test_twenty_kills_all_resume_to_the_uninterrupted_result(name, wanted, tmp_p
     duration = time.monotonic() - started
     for attempt in itertools.count():
         place = tmp_path / f"killed-{attempt}"
-        for _ in range(3):
+        for turn in range(3):
             child = multiprocessing.get_context("fork").Process(target=work, args=(place,))
             child.start()
-            child.join(chance.uniform(0.1, 0.6) * duration)
+            if turn or attempt:
+                child.join(chance.uniform(0.1, 0.6) * duration)
+            while not (turn or attempt or has_state(place)) and child.is_alive():
+                child.join(0.002)  # so that one kill is sure to leave a checkpoint
             child.kill()
             child.join()
             assert child.exitcode in (0, -9)
-            kills += child.exitcode == -9
-        resumed += any(place.rglob("[!.]*.state.safetensors"))
+            kills, resumed = kills + (child.exitcode == -9), resumed + has_state(place)
         assert work(place) == expected
         if kills >= wanted and resumed:
             break

@@ -12,15 +12,22 @@ from pathlib import Path
 
 import typer
 
-from pyrobnn import cli
-from pyrobnn.data.declared import Data
-from pyrobnn.study import arms, carried, declared, model, stages
+from pyrobnn import Method, cli
+from pyrobnn.study import arms, model, stages, study_file, transfer_priors
+from pyrobnn.study.datasets import Data
 
 HERE = Path(__file__).parent
 MANUAL = (HERE.parent / "mkdocs.yml").read_text(encoding="utf-8")
 HIDDEN = [re.compile(pattern) for pattern in re.findall(r'- "!(.*)"', MANUAL)]
 MODULES = ("", ".diagnostics", ".inference", ".sklearn", ".study")
-TABLES = (declared.Study, Data, model.Model, arms.Arm, carried.Learned, carried.Centered)
+TABLES = (
+    study_file.Study,
+    Data,
+    model.Model,
+    arms.Arm,
+    transfer_priors.Learned,
+    transfer_priors.Centered,
+)
 TABLES += (stages.Pretrain, stages.Sweep, stages.Transfer, stages.Certify)
 
 
@@ -32,7 +39,8 @@ def spell(name, function):
 
 def members(name, kind):
     for key, member in vars(kind).items():
-        if any(pattern.search(key) for pattern in HIDDEN):
+        overrides = issubclass(kind, Method) and hasattr(kind.__base__, key)
+        if overrides or any(pattern.search(key) for pattern in HIDDEN):
             continue
         if isinstance(member, property):
             yield f"{name}.{key}"

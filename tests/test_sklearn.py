@@ -27,7 +27,7 @@ def table(rows=60):
     return x, y.rename("price")
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("kind", [BNNRegressor, BNNClassifier])
 def test_scikit_learns_checks_pass(kind):
     results = check_estimator(kind(**CHEAP), on_fail=None)
@@ -72,7 +72,6 @@ def test_probabilities_follow_classes_where_the_posterior_sorts_otherwise():
     assert ((model.predict_proba(x)[:, 0] > 0.5) == (y == " z")).all()
 
 
-@pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 @pytest.mark.parametrize("name", ["laplace", "diffusion", "sghmc", "vi", "ensemble"])
 def test_every_form_of_posterior_survives_pickle(name):
     x, y = table(20)
@@ -131,3 +130,13 @@ def test_a_column_that_is_left_out_is_announced():
         BNNRegressor(**CHEAP).fit(x.assign(constant=1), y)
     with pytest.warns(pb.PyroBNNWarning, match="'size' is ignored"):
         BNNRegressor(**CHEAP).fit(x.assign(size=x["size"].astype(str)), y)
+
+
+def test_an_index_pairs_the_rows_and_a_mask_is_a_gap():
+    x, y = table()
+    x, y = x.set_axis(x.index + 5), y.set_axis(y.index + 5)
+    model = BNNRegressor(**CHEAP).fit(x, y)
+    np.testing.assert_array_equal(clone(model).fit(x, y[::-1]).predict(x), model.predict(x))
+    sizes = np.ma.masked_array(x[["size"]], np.arange(60) == 3)
+    model.fit(sizes, y.to_numpy())
+    assert model.posterior_.preprocessing.columns[0].flags_gaps

@@ -1,12 +1,12 @@
 """The generalised Gauss-Newton matrix of a network, its approximations and their inverses."""
 
-from pyrobnn.curvature.base import Covariance, Curvature, Projection
+from pyrobnn.curvature.autodiff.hessians import DiagonalHessian, OutputHessian, SoftmaxHessian
+from pyrobnn.curvature.autodiff.linearization import Linearization
 from pyrobnn.curvature.compute import compute_curvature, memory_needed
-from pyrobnn.curvature.ggn import GGN
-from pyrobnn.curvature.hessians import DiagonalHessian, OutputHessian, SoftmaxHessian
-from pyrobnn.curvature.lanczos import lanczos
-from pyrobnn.curvature.linearization import Linearization
-from pyrobnn.curvature.restore import restore_curvature
+from pyrobnn.curvature.solvers.ggn import GGN
+from pyrobnn.curvature.solvers.lanczos import lanczos
+from pyrobnn.curvature.structures.base import Covariance, Curvature, Projection
+from pyrobnn.curvature.structures.restore import restore_curvature
 
 __all__ = [
     "GGN",

@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pyrobnn import ranks
-from pyrobnn.curvature.base import Curvature
-from pyrobnn.curvature.blockwise import BlockwiseCurvature
-from pyrobnn.curvature.finite import finite
-from pyrobnn.curvature.full import FullCurvature
-from pyrobnn.curvature.ggn import GGN, Batches
-from pyrobnn.curvature.hessians import OutputHessian
-from pyrobnn.curvature.lanczos import lanczos, lanczos_numbers
-from pyrobnn.curvature.linearization import Linearization
-from pyrobnn.curvature.lowrank import LowRankCurvature
-from pyrobnn.curvature.sums import BlockwiseSum, FullSum
-from pyrobnn.data.inputs import Inputs, num_rows
+from pyrobnn import distributed
+from pyrobnn.curvature.autodiff.hessians import OutputHessian
+from pyrobnn.curvature.autodiff.linearization import Linearization
+from pyrobnn.curvature.solvers.finite import finite
+from pyrobnn.curvature.solvers.ggn import GGN, Batches
+from pyrobnn.curvature.solvers.lanczos import lanczos, lanczos_numbers
+from pyrobnn.curvature.structures.base import Curvature
+from pyrobnn.curvature.structures.blockwise import BlockwiseCurvature
+from pyrobnn.curvature.structures.full import FullCurvature
+from pyrobnn.curvature.structures.lowrank import LowRankCurvature
+from pyrobnn.curvature.structures.sums import BlockwiseSum, FullSum
+from pyrobnn.curvature.wide import needs_it
+from pyrobnn.data.inputs.arguments import Inputs, num_rows
 from pyrobnn.errors import DataError
 from pyrobnn.network import Block
-from pyrobnn.settings import check_choice, check_count
+from pyrobnn.network.switches import full_precision
+from pyrobnn.settings import Count, check, check_choice
 
 STRUCTURES = ("full", "diag", "kron", "lowrank")
 DEFAULT_RANK = 100
@@ -50,7 +52,8 @@ def compute_curvature(
         hessian: The output Hessians H.
         mc_samples: Replace each H_n by this many random columns, for a backward pass each.
             `None` is exact, at about one backward pass for each output.
-        rank: The most eigenpairs that "lowrank" keeps; by default 100.
+        rank: The most eigenpairs that "lowrank" keeps; by default 100. For "kron", those of each
+            wide factor; by default all.
         generator: The source of randomness for `mc_samples` and "lowrank".
         on_output: Called with the outputs (n, *O) of successive runs of rows, once for each row.
         sharded: `batches` are this rank's share of the rows, and G is summed over the ranks.
@@ -60,29 +63,28 @@ def compute_curvature(
         DivergenceError: If the curvature is not finite.
     """
     check_choice("structure", structure, STRUCTURES)
-    for label, value in (("mc_samples", mc_samples), ("rank", rank)):
-        if value is not None:
-            check_count(label, value)
+    check("mc_samples", mc_samples, Count | None)
+    check("rank", rank, Count | None)
     layout, dtype, device = lin.layout, lin.mode.dtype, lin.mode.device
-    rank = min(layout.size, rank or DEFAULT_RANK)
+    factor_rank, rank = rank, min(layout.size, rank or DEFAULT_RANK)
     if generator is None:
         generator = torch.Generator(device).manual_seed(0)
 
-    over_ranks = ranks.summed if sharded else _as_it_is
+    over_ranks = distributed.all_reduce if sharded else _as_it_is
 
     def summed(kind: str) -> dict[str, Tensor]:
         total: FullSum | BlockwiseSum | None = None
         for x in _with_rows(batches):
-            found = lin.survey(x)
+            surveyed = lin.survey(x)
             if total is None and kind == "full":
                 total = FullSum(layout, device)
             elif total is None:
                 total = BlockwiseSum(
-                    layout, found.factored if kind == "kron" else (), lin.whitening
+                    layout, surveyed.factored if kind == "kron" else (), lin.whitening, factor_rank
                 )
             joint = lin.whitening is not None and lin.whitening.joint
-            width = 0 if kind != "full" and not joint else layout.size * (1 if found.head else 4)
-            stream = kind == "kron" and not found.head
+            width = 0 if kind != "full" and not joint else layout.size * (1 if surveyed.head else 4)
+            stream = kind == "kron" and not surveyed.head
             for tape in lin.tapes(x, columns=mc_samples, width=width, stream=stream):
                 if mc_samples is None:
                     columns = hessian.root(tape.output)
@@ -95,7 +97,7 @@ def compute_curvature(
         sums = total.tensors(over_ranks)
         return {key: finite(value, key.partition("/")[2]) for key, value in sums.items()}
 
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), full_precision(device):
         if structure in ("diag", "kron"):
             return BlockwiseCurvature(structure, layout, dtype, summed(structure))
         if structure == "full":
@@ -149,7 +151,9 @@ def memory_needed(
     if structure == "diag":
         return diagonal
     squares = [
-        side**2
+        side * (2 * rank + 4)
+        if rank and needs_it(side, rank) and block.kind == "linear"
+        else side**2
         for block in blocks
         if block.kind in ("linear", "conv", "embedding")
         for side in block.matrix_shape[block.kind == "embedding" :]

@@ -1,9 +1,12 @@
 """The algebra of one block's curvature, rows ⊗ columns, in its factors' eigenbases."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from pyrobnn.curvature.wide import decompose_wide, is_wide
 
 _ROUNDS, _TOLERANCE = 200, 1e-6
 
@@ -16,13 +19,13 @@ class Eigenbasis:
     scale · rows ⊗ columns + δ I are exact, and no factor is damped.
 
     Attributes:
-        left: U, (m, m), or `None` for the identity.
-        right: V, (n, n), or `None` for the identity.
+        left: U, (m, m), as a tensor or as `Reflections`, or `None` for the identity.
+        right: V, (n, n), likewise.
         values: The eigenvalues, (m, n).
     """
 
-    left: Tensor | None
-    right: Tensor | None
+    left: Any
+    right: Any
     values: Tensor
 
     @classmethod
@@ -38,18 +41,27 @@ class Eigenbasis:
 
     def diagonal(self, spectrum: Tensor) -> Tensor:
         """Return the diagonal, as (m, n), of the matrix that `apply` multiplies by."""
-        left, right = (None if basis is None else basis**2 for basis in (self.left, self.right))
+        left, right = (None if u is None else u.to_dense() ** 2 for u in (self.left, self.right))
         return between(left, spectrum, right)
 
 
-def decompose(matrix: Tensor) -> tuple[Tensor, Tensor | None]:
+def decompose(matrix: Tensor) -> tuple[Tensor, Any]:
     """Return the float64 eigenvalues, clamped at zero, and eigenvectors of a PSD matrix.
 
     A tensor with one axis is a diagonal matrix, and has `None` for eigenvectors.
     """
     if matrix.ndim == 1:
         return matrix.double().clamp_min(0), None
-    values, vectors = torch.linalg.eigh(matrix.double())
+    if is_wide(matrix):
+        return decompose_wide(matrix)
+    # Dead units and padding leave rows of zeros, on many of which LAPACK fails to converge.
+    matrix, live = matrix.double(), matrix.diagonal().nonzero()[:, 0]
+    if len(live) == len(matrix):
+        values, vectors = torch.linalg.eigh(matrix)
+    else:
+        values, block = matrix.new_zeros(len(matrix)), (live[:, None], live)
+        vectors = torch.ones_like(values).diag()
+        values[live], vectors[block] = torch.linalg.eigh(matrix[block])
     return values.clamp_min(0), vectors
 
 

@@ -1,20 +1,24 @@
 """Judge posteriors: scores, comparisons, ArviZ data, sensitivity sweeps and the HTML report."""
 
-from pyrobnn.diagnostics.certificate import Certificate, certify
+from pyrobnn.diagnostics.chains.export import to_arviz
 from pyrobnn.diagnostics.comparison import compare
-from pyrobnn.diagnostics.complexity import gaussian_complexity, pac_bayes_complexity
-from pyrobnn.diagnostics.conformal import Conformal, conformalize
-from pyrobnn.diagnostics.export import to_arviz
+from pyrobnn.diagnostics.explaining.inputs import effects, feature_importance
+from pyrobnn.diagnostics.guarantees.certificate import Certificate, certify
+from pyrobnn.diagnostics.guarantees.complexity import gaussian_complexity, pac_bayes_complexity
+from pyrobnn.diagnostics.guarantees.conformal import Conformal, conformalize
+from pyrobnn.diagnostics.guarantees.spectra import rank_error, singular_values
 from pyrobnn.diagnostics.plots import (
     plot_calibration,
     plot_complexity,
     plot_drift,
+    plot_effects,
     plot_ood,
     plot_pareto_k,
     plot_predictive,
     plot_prior_predictive,
     plot_rank,
     plot_ranking,
+    plot_residuals,
     plot_risk_coverage,
     plot_running_nll,
     plot_shift,
@@ -26,14 +30,14 @@ from pyrobnn.diagnostics.plots import (
     plot_trace,
     plot_tradeoff,
 )
-from pyrobnn.diagnostics.prior import PriorCheck, check_prior
+from pyrobnn.diagnostics.plots.fits import plot_singular_values
+from pyrobnn.diagnostics.prior_check import PriorCheck, check_prior
 from pyrobnn.diagnostics.reporting.page import Report, report
-from pyrobnn.diagnostics.scores import evaluate, evaluate_ood
-from pyrobnn.diagnostics.sensitivity import importance, tradeoff
-from pyrobnn.diagnostics.slicing import worst_slices
-from pyrobnn.diagnostics.spectra import plot_singular_values, rank_error, singular_values
+from pyrobnn.diagnostics.scores.evaluation import evaluate, evaluate_ood
+from pyrobnn.diagnostics.slices import worst_slices
 from pyrobnn.diagnostics.stacking import stack
-from pyrobnn.diagnostics.sweeping import sweep
+from pyrobnn.diagnostics.sweeps.sensitivity import importance, tradeoff
+from pyrobnn.diagnostics.sweeps.sweep import sweep
 
 __all__ = [
     "Certificate",
@@ -44,20 +48,24 @@ __all__ = [
     "check_prior",
     "compare",
     "conformalize",
+    "effects",
     "evaluate",
     "evaluate_ood",
+    "feature_importance",
     "gaussian_complexity",
     "importance",
     "pac_bayes_complexity",
     "plot_calibration",
     "plot_complexity",
     "plot_drift",
+    "plot_effects",
     "plot_ood",
     "plot_pareto_k",
     "plot_predictive",
     "plot_prior_predictive",
     "plot_rank",
     "plot_ranking",
+    "plot_residuals",
     "plot_risk_coverage",
     "plot_running_nll",
     "plot_shift",

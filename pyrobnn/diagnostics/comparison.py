@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
 
-from pyrobnn.data.rows import Rows
-from pyrobnn.diagnostics import adapter
-from pyrobnn.diagnostics.calibration import Miscalibration, miscalibration
-from pyrobnn.diagnostics.convergence import Convergence, convergence
-from pyrobnn.diagnostics.draws import Draws, collect
-from pyrobnn.diagnostics.loo import Loo, ParetoK, influence, loo
-from pyrobnn.diagnostics.metrics import Array, standard_error
-from pyrobnn.diagnostics.scores import Scores, check_posterior, score
+from pyrobnn.arviz_compat import Array
+from pyrobnn.diagnostics.chains.draws import Draws, collect
+from pyrobnn.diagnostics.chains.loo import Loo, ParetoK, influence, loo
+from pyrobnn.diagnostics.held_out import Screening, held_out, read_once
+from pyrobnn.diagnostics.scores.calibration import Miscalibration, miscalibration
+from pyrobnn.diagnostics.scores.evaluation import Scores, check_posterior, score
+from pyrobnn.diagnostics.scores.metrics import standard_error
 from pyrobnn.errors import IncompatibleError, SettingError, warn
+from pyrobnn.inference.chains.convergence import Convergence, convergence
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.size import count_parameters
+from pyrobnn.posterior.shares import best_shares
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +35,7 @@ class Entry:
     """One posterior with all that has been measured about it.
 
     Attributes:
-        scores: On every row of the data.
+        scores: On every row of the data that `screening` keeps.
         miscalibration: `None` if chance explains the scores of calibration.
         draws: On at most `MAX_ROWS` of them, with at least `NUM_REPLICATES` for a point estimate.
         seen: Whether the data is what the posterior was fitted to.
@@ -44,6 +43,7 @@ class Entry:
         loo: `None` without training rows or with too few draws.
         loo_doubts: Each reason not to trust `loo`, as a phrase.
         influence: The Pareto k of held-out rows, where there are no training rows for LOO.
+        screening: Which rows of the data were left out; `None` if they were not screened.
     """
 
     name: str
@@ -56,6 +56,12 @@ class Entry:
     loo: Loo | None
     loo_doubts: tuple[str, ...]
     influence: ParetoK | None
+    screening: Screening | None = None
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the scored rows were found to be new to every posterior of the comparison."""
+        return self.screening is not None and not self.screening.unchecked
 
     def gap(self, other: Entry) -> tuple[float, float]:
         """Return this NLL less the other's, and the standard error of that paired difference."""
@@ -71,8 +77,10 @@ def compare(
 
     Args:
         posts: Posteriors of one task, by name.
-        data: Held-out rows: (x, y), a `Dataset` or a `DataLoader`.
-        train: The rows they were fitted to, for PSIS-LOO.
+        data: Held-out rows: (x, y), a `Dataset` or a `DataLoader`. Any that one of the posteriors
+            was fitted or tuned on are left out for all, with a warning.
+        train: The rows they were fitted to, for PSIS-LOO. They also let `data` be checked for a
+            posterior that was saved without `row_hashes`.
         seed: For predictions that draw at random.
 
     Returns:
@@ -81,22 +89,34 @@ def compare(
         - "nll" and "nll_se"; "nll_diff" from the best, and its paired "nll_diff_se".
         - The other scores of `evaluate`, and the cost in "seconds" and "gradient_steps".
         - "parameters", the fitted numbers that predictions need, and VI's "kl_weight".
-        - `az.compare` of the held-out scores: "elpd", "se", "elpd_diff", "dse" and "weight".
+        - `az.compare`'s columns for those rows: "elpd", "se", "elpd_diff", "dse" and "weight".
         - "rhat" and "ess", which are NaN except for Markov chains.
-        - With training rows, `az.compare` of PSIS-LOO under the same names prefixed "loo_",
+        - With training rows, those of PSIS-LOO under the same names, prefixed "loo_",
             "p_loo", "loo_rows", "pareto_k_max", "pareto_k_bad" and "loo_doubtful". Without them,
             "held_out_k_max" and "held_out_k_bad": the Pareto k of adding a held-out row.
+
+        Its `attrs` has the number of "rows" scored, of those "left_out", and "held_out": whether
+        the scored rows were found to be new to every posterior.
+
+    Raises:
+        DataError: If no row is new, unless `data` is a posterior's whole training set.
     """
     check_posts(posts)
     if not posts:
         raise SettingError("compare needs at least one posterior, as {'name': post}.")
-    return tabulate(assess(posts, data, train, seed))
+    return tabulate(assess(posts, data, train, seed, screened=True))
 
 
-def assess(posts: Mapping[str, Posterior], data: Any, train: Any, seed: int) -> list[Entry]:
-    """Measure each posterior, and return them best first."""
+def assess(
+    posts: Mapping[str, Posterior], data: Any, train: Any, seed: int, *, screened: bool = False
+) -> list[Entry]:
+    """Measure each posterior, and return them best first. If `screened`, only on unseen rows."""
     seen = {name: post.was_fitted_on(data) for name, post in posts.items()}
+    data, screening = read_once(posts.values(), data), None
     rows = _read(posts, data)
+    if screened and not any(seen.values()):
+        screening = held_out(posts, data, "their scores would flatter whatever overfits", train)
+        rows = {name: screening.select(*pair) for name, pair in rows.items()}
     train_rows = None if train is None else _read(posts, train)
     if train is None and any(seen.values()):
         train, train_rows = data, rows
@@ -118,6 +138,7 @@ def assess(posts: Mapping[str, Posterior], data: Any, train: Any, seed: int) -> 
         )
         for name, post in posts.items()
     ]
+    entries = [replace(entry, screening=screening) for entry in entries]
     return sorted(
         entries, key=lambda e: (np.isnan(e.scores.summary["nll"]), e.scores.summary["nll"])
     )
@@ -136,15 +157,17 @@ def tabulate(entries: list[Entry]) -> pd.DataFrame:
             | {"nll_diff": gap, "nll_diff_se": error}
             | summary
             | {"seconds": record.seconds, "gradient_steps": record.gradient_steps}
-            | {"parameters": count_parameters(entry.post), "kl_weight": kl_weight(entry.post)}
+            | {"parameters": entry.post.count_parameters(), "kl_weight": kl_weight(entry.post)}
             | {"rhat": chains.rhat if chains else nan, "ess": chains.ess if chains else nan}
         )
     index = pd.Index([entry.name for entry in entries], name="name")
     table = pd.DataFrame(rows, index=index)
     table = table.join(_stack({entry.name: entry.scores.log_score for entry in entries}))
     if any(entry.loo or entry.loo_doubts for entry in entries):
-        found = {entry.name: entry.loo for entry in entries if entry.loo}
-        table = table.join(_stack({n: r.log_score for n, r in found.items()}).add_prefix("loo_"))
+        estimates = {entry.name: entry.loo for entry in entries if entry.loo}
+        table = table.join(
+            _stack({n: r.log_score for n, r in estimates.items()}).add_prefix("loo_")
+        )
         table["p_loo"] = [e.loo.p_loo if e.loo else nan for e in entries]
         table["loo_rows"] = [len(e.loo.log_score) if e.loo else 0 for e in entries]
         table["pareto_k_max"] = [e.loo.pareto_k.largest if e.loo else nan for e in entries]
@@ -153,6 +176,10 @@ def tabulate(entries: list[Entry]) -> pd.DataFrame:
     else:
         table["held_out_k_max"] = [e.influence.largest if e.influence else nan for e in entries]
         table["held_out_k_bad"] = [e.influence.num_bad if e.influence else nan for e in entries]
+    best = entries[0]
+    left_out = int(best.screening.seen.sum()) if best.screening else 0
+    rows_scored = len(best.scores.log_score)
+    table.attrs = {"rows": rows_scored, "left_out": left_out, "held_out": best.is_held_out}
     return table
 
 
@@ -209,7 +236,7 @@ def _doubts(
         "approximate posterior": chains is None,
         "tempered": _tempered(post.record.settings),
         "class weights": getattr(post.model.likelihood, "class_weights", None) is not None,
-        "chains not converged": chains is not None and chains.status != "converged",
+        "chains not converged": chains is not None and not chains.usable,
         "high Pareto k": result.pareto_k.num_bad > 0,
     }
     return tuple(reason for reason, holds in reasons.items() if holds)
@@ -225,17 +252,22 @@ def _tempered(settings: Mapping[str, Any]) -> bool:
 
 
 def _stack(log_scores: Mapping[str, Array]) -> pd.DataFrame:
+    """Return the columns of `az.compare` for those pointwise log scores that are finite."""
     import pandas as pd
 
-    finite = {name: values for name, values in log_scores.items() if np.isfinite(values).all()}
-    return adapter.compare(finite) if finite else pd.DataFrame(columns=_ARVIZ_COLUMNS, dtype=float)
+    scores = pd.DataFrame(
+        {n: values for n, values in log_scores.items() if np.isfinite(values).all()}
+    )
+    if scores.empty:
+        return pd.DataFrame(columns=_ARVIZ_COLUMNS, dtype=float)
+    behind, root = scores.rsub(scores[scores.sum().idxmax()], axis=0), len(scores) ** 0.5
+    totals = {"elpd": scores.sum(), "se": root * scores.std(ddof=0)}
+    totals |= {"elpd_diff": behind.sum(), "dse": root * behind.std(ddof=0)}
+    return pd.DataFrame(totals).assign(weight=best_shares(scores.to_numpy()))
 
 
 def _read(posts: Mapping[str, Posterior], data: Any) -> dict[str, tuple[Any, Any]]:
-    if isinstance(data, Dataset | DataLoader):
-        # One reading serves all: random augmentation would break the pairing of rows.
-        x, y = next(iter(posts.values())).observed(data)
-        data = x if isinstance(x, Rows) else (x, y)
+    data = read_once(posts.values(), data)
     return {name: post.observed(data) for name, post in posts.items()}
 
 

@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn.data.provenance import Exposure, Provenance
+from pyrobnn.data.rows.provenance import Exposure, Provenance
+from pyrobnn.data.rows.rows import Rows, digest_of
 from pyrobnn.diagnostics.comparison import check_posts
-from pyrobnn.diagnostics.held_out import exposures, held_out
-from pyrobnn.diagnostics.metrics import Array, as_array
-from pyrobnn.errors import DataError, IncompatibleError, SettingError, warn
+from pyrobnn.diagnostics.held_out import held_out, kept_rows, read_once
+from pyrobnn.diagnostics.scores.metrics import as_array
+from pyrobnn.errors import IncompatibleError, SettingError, warn
+from pyrobnn.inference.provenance import NO_RECORD
 from pyrobnn.posterior import Posterior, Record
-from pyrobnn.posterior.base import digest_of, preprocess
-from pyrobnn.posterior.stacked import StackedPosterior
+from pyrobnn.posterior.exposures import exposure_to
+from pyrobnn.posterior.forms.stacked import StackedPosterior
+from pyrobnn.posterior.shares import best_shares
 
-_NEGLIGIBLE = 1e-6
 _ROWS_PER_MEMBER = 10
 
 
-def stack(posts: Mapping[str, Posterior], data: Any, *, seed: int = 0) -> StackedPosterior:
+def stack(
+    posts: Mapping[str, Posterior], data: Any, *, train: Any = None, seed: int = 0
+) -> StackedPosterior:
     """Return the mixture of posteriors that has the best log score on held-out rows.
 
     The shares w maximise Σ_i log Σ_k w_k p_k(y_i | x_i) over the simplex. Unlike averaging by
@@ -28,11 +32,14 @@ def stack(posts: Mapping[str, Posterior], data: Any, *, seed: int = 0) -> Stacke
     Args:
         posts: Posteriors for the same inputs and targets, by name. They may differ in method,
             prior, likelihood and network.
-        data: Rows that none was fitted to. Judge the result on yet others.
+        data: Rows that none was fitted to. Any that one is known to have seen are left out, with
+            a warning. Judge the result on yet others.
+        train: The training rows, to check `data` against for members that were saved without
+            `row_hashes`.
         seed: For predictions that draw at random.
 
     Raises:
-        DataError: If `data` is a member's training set. A part of one gets a warning.
+        DataError: If no row of `data` is new to every member.
         IncompatibleError: If the posteriors do not predict the same thing.
     """
     started = time.perf_counter()
@@ -43,7 +50,10 @@ def stack(posts: Mapping[str, Posterior], data: Any, *, seed: int = 0) -> Stacke
     for name, post in posts.items():
         traits[name] = _traits(post)
         _check_alike(traits, name)
-        x, y = held_out(post, data, repr(name), "the shares would go to whatever overfits most")
+    data = read_once(posts.values(), data)
+    screening = held_out(posts, data, "the shares would go to whatever overfits most", train)
+    for name, post in posts.items():
+        x, y = screening.select(*post.observed(data))
         prediction = post.predict(x, seed=seed)
         if post.task == "classification":
             traits[name]["shape of a row's probabilities"] = tuple(prediction.probs.shape[1:])
@@ -54,10 +64,10 @@ def stack(posts: Mapping[str, Posterior], data: Any, *, seed: int = 0) -> Stacke
         log_scores.append(as_array(prediction.log_prob(y)))
     shares = dict(zip(posts, best_shares(np.stack(log_scores, 1)).tolist(), strict=True))
     stacked = StackedPosterior({n: post for n, post in posts.items() if shares[n]}, shares)
-    rows = stacked.model.rows(preprocess(data, stacked.preprocessing))
-    stacked.model.provenance = _provenance(stacked, data)
+    rows = kept_rows(stacked, data, screening)
+    stacked.model.provenance = _provenance(stacked, rows)
     records = {name: member.record for name, member in stacked.members.items()}
-    warnings = [f"{name}: {text}" for name, own in records.items() for text in own.warnings]
+    warnings = [f"{name}: {text}" for name, record in records.items() for text in record.warnings]
     if len(rows) < _ROWS_PER_MEMBER * (len(posts) - 1):
         warnings.append(
             f"{len(rows)} rows are few for weighing {len(posts)} posteriors, so the shares are "
@@ -66,57 +76,29 @@ def stack(posts: Mapping[str, Posterior], data: Any, *, seed: int = 0) -> Stacke
         warn(warnings[-1])
     stacked.record = Record(
         method="stack",
-        settings={"type": "stack", "posts": {n: own.settings for n, own in records.items()}},
+        settings={"type": "stack", "posts": {n: record.settings for n, record in records.items()}},
         learned={"shares": shares},
         seed=int(seed),
         num_data=len(rows),
         data_digest=digest_of(rows),
-        num_parameters=sum(own.num_parameters for own in records.values()),
-        seconds=sum(own.seconds for own in records.values()) + time.perf_counter() - started,
-        gradient_steps=sum(own.gradient_steps for own in records.values()),
+        num_parameters=sum(record.num_parameters for record in records.values()),
+        seconds=sum(record.seconds for record in records.values()) + time.perf_counter() - started,
+        gradient_steps=sum(record.gradient_steps for record in records.values()),
+        notes=tuple(screening.sentences()),
         warnings=tuple(warnings),
     )
     return stacked
 
 
-def best_shares(log_scores: Array) -> Array:
-    """Return the weights of the mixture with the best total of (rows, members) log scores."""
-    from scipy.optimize import LinearConstraint, minimize
-
-    best = log_scores.max(1, keepdims=True)
-    if not np.isfinite(best).all():
-        row = int(np.argmin(np.isfinite(best)))
-        raise DataError(
-            f"Row {row} (counting from 0) has no finite log score in any mixture. Check its target."
-        )
-    density, size = np.exp(log_scores - best), log_scores.shape[1]
-
-    def loss(shares: Array) -> tuple[float, Array]:
-        mixed = density @ shares
-        return -np.log(mixed).mean(), -(density / mixed[:, None]).mean(0)
-
-    shares = minimize(
-        loss,
-        np.full(size, 1 / size),
-        jac=True,
-        method="SLSQP",
-        bounds=[(_NEGLIGIBLE / 100, 1)] * size,
-        constraints=LinearConstraint(np.ones(size), 1, 1),
-        options={"ftol": 1e-12, "maxiter": 1000},
-    ).x
-    # The loss is convex, and an EM step never raises it: these mend a search that ended early.
-    for _ in range(50):
-        shares = shares * -loss(shares)[1]
-    shares[shares < _NEGLIGIBLE] = 0
-    return shares / shares.sum()
-
-
-def _provenance(stacked: StackedPosterior, data: Any) -> Provenance:
-    unknown = Provenance((Exposure("A member", doubt="it has no record of the rows that it saw"),))
+def _provenance(stacked: StackedPosterior, rows: Rows) -> Provenance:
+    unknown = Provenance((Exposure("A member", doubt=f"it {NO_RECORD}"),))
     known = [member.model.provenance or unknown for member in stacked.members.values()]
     return Provenance(
-        tuple(seen for own in known for seen in own.prior),
-        (*(seen for own in known for seen in own.posterior), *exposures(stacked, data)),
+        tuple(seen for provenance in known for seen in provenance.prior),
+        (
+            *(seen for provenance in known for seen in provenance.posterior),
+            *exposure_to(rows, stacked.preprocessing),
+        ),
     )
 
 

@@ -3,18 +3,22 @@
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from torch import Tensor
 
 from pyrobnn import seeds
-from pyrobnn.data.rows import Rows
+from pyrobnn.data.rows.rows import Rows
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.inference.checkpoints.folder import Checkpoint
-from pyrobnn.inference.inheriting import prior_start
+from pyrobnn.inference.prior_sources import prior_start
+from pyrobnn.inference.runtime.checkpoints.folder import Checkpoint
+from pyrobnn.inference.runtime.limits import check_memory
 from pyrobnn.inference.targets import DirectTarget
+from pyrobnn.inference.targets.recorded import RecordedTarget
 from pyrobnn.models import BNN, Frozen, Point
 from pyrobnn.models.head import Head
+from pyrobnn.models.pyro_model.model import PyroModel
 from pyrobnn.network.initialization import fresh_weights
-from pyrobnn.network.probe import Probe, probe
+from pyrobnn.network.probe import Probe, probe_network
 from pyrobnn.posterior import MixturePosterior, Posterior
 
 _FULL_BATCH_COST = (
@@ -36,6 +40,10 @@ class Problem:
         keeps_partial: Whether Ctrl-C gives the draws or members so far.
         index: Which ensemble member this is.
         ensemble_seed: In a member, a seed that the other members have too.
+        times: A table's time for each row, so that the latest are held out.
+        groups: Its group for each row, if groups are held out whole.
+        stages_statistics: Whether untrained batch statistics get a stage of their own.
+        scales_fitted: Whether a Pyro model's scales have had theirs.
     """
 
     model: BNN
@@ -53,6 +61,10 @@ class Problem:
     keeps_partial: bool = False
     index: int = 0
     ensemble_seed: int | None = None
+    times: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    stages_statistics: bool = True
+    scales_fitted: bool = False
 
     @property
     def is_small(self) -> bool:
@@ -75,12 +87,27 @@ class Problem:
         """Return the batch size for passes over the data whose result does not depend on it."""
         return self.rows.pass_size(self.probe.batch_size)
 
+    def in_memory(self) -> "Problem":
+        """Return the problem on fixed tensors, so that the density never changes between steps."""
+        return replace(self, rows=self.model.rows(self.rows.tensors()))
+
+    def check_full_batch(self, method: str, extra: int, copies: int = 1) -> None:
+        """Raise unless all rows' activations fit in memory, beside `extra` numbers."""
+        network, numbers = self.model.network, 3 * len(self.rows) * self.probe.activations + extra
+        check_memory(
+            numbers * network.dtype.itemsize * copies,
+            network.device,
+            f"{method}, which takes all {len(self.rows):,} rows at once through the network,",
+            "Use SGHMC(), which takes minibatches.",
+        )
+
     def target(
         self, *, points: bool = False, held: dict[str, Tensor] | None = None
     ) -> DirectTarget:
         """Return the posterior density, with `points` also over untrained `Point()` weights."""
         points = points and not self.points_trained
-        return DirectTarget(self.model, self.rows, self.probe.output, points=points, held=held)
+        kind = RecordedTarget if isinstance(self.model, PyroModel) else DirectTarget
+        return kind(self.model, self.rows, self.probe.output, points=points, held=held)
 
     def start(self, index: int) -> dict[str, Tensor]:
         """Return the weights at which chain or member `index` starts.
@@ -117,8 +144,8 @@ class Problem:
             return None
         last = Head(self.model, self.probe)
         rows, valid = last.rows(self.rows), self.valid and last.rows(self.valid)
-        found = probe(last.model.network, next(rows.batches(2))[0])
-        return replace(self, model=last.model, rows=rows, valid=valid, probe=found)
+        probe = probe_network(last.model.network, next(rows.batches(2))[0])
+        return replace(self, model=last.model, rows=rows, valid=valid, probe=probe)
 
     def from_features(self, posterior: Posterior) -> None:
         """Put a posterior that was fitted `on_features` back on the whole network."""
@@ -134,11 +161,11 @@ class Problem:
         return [name for block in free for name in block.shapes]
 
 
-def target_shape_of(model: BNN, found: Probe, rows: Rows) -> tuple[int, ...]:
+def target_shape_of(model: BNN, probe: Probe, rows: Rows) -> tuple[int, ...]:
     """Predictions are shaped like the targets, so that `mean - y` cannot broadcast by accident."""
     if model.likelihood.task == "regression":
         return tuple(next(rows.batches(1))[1].shape[1:])
-    shape = model.likelihood.target_shape(found.output)
+    shape = model.likelihood.target_shape(probe.output)
     return () if math.prod(shape) == 1 else shape
 
 
@@ -149,9 +176,9 @@ def with_state_of(model: BNN, init: Posterior, index: int) -> BNN:
     """
     frozen = model.frozen_modules()
     buffers = model.network.module.named_buffers()
-    own = {name: buffer for name, buffer in buffers if name.rpartition(".")[0] not in frozen}
-    own |= {name: model.network.weights[name] for name in model.point_names()}
+    wanted = {name: buffer for name, buffer in buffers if name.rpartition(".")[0] not in frozen}
+    wanted |= {name: model.network.weights[name] for name in model.point_names()}
     state = init.start(index)
     return model.with_weights(
-        {n: state[n] for n in own if n in state and state[n].shape == own[n].shape}
+        {n: state[n] for n in wanted if n in state and state[n].shape == wanted[n].shape}
     )

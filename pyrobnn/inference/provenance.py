@@ -1,56 +1,45 @@
-"""Tracing which rows each part of a finished fit depends on, for certificates."""
+"""Tracing which rows each part of a finished fit depends on, for certificates and scores."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from pyrobnn import seeds
-from pyrobnn.data.inputs import take
-from pyrobnn.data.preprocessing import Preprocessing
-from pyrobnn.data.provenance import Exposure, Provenance, fingerprints
-from pyrobnn.data.rows import Rows
-from pyrobnn.errors import warn
-from pyrobnn.inference.inheriting import Whitened, prior_start, sources
+from pyrobnn.data.rows.provenance import Exposure, Provenance
+from pyrobnn.data.rows.rows import Rows
+from pyrobnn.data.tables.preprocessing import Preprocessing
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.inference.prior_sources import Whitened, prior_start, sources
 from pyrobnn.models import BNN, Frozen
 from pyrobnn.models.priors.learned import Inherited
+from pyrobnn.network import scaling
+from pyrobnn.network.copying import attributes_of
 from pyrobnn.network.initialization import fresh_weights
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.architecture import attributes_of, tensors_of
+from pyrobnn.posterior.exposures import encoding_of, exposure_to
+from pyrobnn.posterior.io.architecture import tensors_of
+from pyrobnn.tensor_files import same_values
 
 _TRIAL_ROWS, _TRIAL_STARTS = 64, 4
 _OUTLIERS = 30
 _ELSEWHERE = "the network came with values, which may have been fitted to any rows"
 
-
-def exposure_to(rows: Rows, preprocessing: Preprocessing | None) -> list[Exposure]:
-    """Return the fingerprints of these rows, with a doubt if they change from read to read."""
-    batches = (x for x, _ in rows.batches(rows.pass_size()))
-    found = [Exposure("", fingerprints(batches), encoding_of(preprocessing))]
-    if not rows.in_memory and _changes(rows):
-        doubt = "a dataset changes its rows at random, so they cannot be recognised"
-        found.append(Exposure("", doubt=doubt))
-    return found
+# Saved files hold these words.
+NO_RECORD = "has no record of the rows that it saw"
+ONLY_ENCODED = "it has no record of its rows"  # marks the rows of a preprocessing
 
 
-def _changes(rows: Rows) -> bool:
-    """Read some rows twice in a batch, under two seeds: a loader's workers start each pass anew."""
-    count, reads = min(len(rows), 16), []
-    twice = rows.subset(torch.arange(count).repeat(2))
-    for seed in range(2):
-        with seeds.seeded(seed, "reads"):
-            x = next(twice.batches(2 * count))[0]
-        reads += [fingerprints([take(x, half)]) for half in (slice(count), slice(count, None))]
-    return not all(read.equal(reads[0]) for read in reads)
-
-
-def encoding_of(preprocessing: Preprocessing | None) -> str:
-    """Return a name that equal preprocessings share."""
-    if preprocessing is None:
-        return ""
-    return hashlib.sha256(repr(preprocessing.columns).encode()).hexdigest()[:16]
+def check_encoding(model: BNN, preprocessing: Preprocessing | None) -> None:
+    """Raise if a learned prior's weights expect inputs that were encoded in another way."""
+    for source in sources(model):
+        known = {e.encoding for e in source.seen if e.rows is not None or e.withheld}
+        if known and encoding_of(preprocessing) not in known:
+            raise IncompatibleError(
+                "The prior was learned under another preprocessing, so its weights expect other "
+                "inputs. Give this fit the source's, preprocessing=source.preprocessing, and "
+                "data in the form that the source had."
+            )
 
 
 def trace_provenance(
@@ -71,21 +60,16 @@ def trace_provenance(
         init: As in `fit`.
     """
     preprocessing = fitted.preprocessing
-    seen = [found for rows in data for found in exposure_to(rows, preprocessing)]
+    seen = [exposure for rows in data for exposure in exposure_to(rows, preprocessing)]
     start = []
     if init is not None:
-        start = _behind(init.model, "init= has no record of the rows that it saw")
+        start = _behind(init.model, f"init= {NO_RECORD}")
     elif pretrained or _fits_already(given, data[0]):
         start = [Exposure("", doubt="the network was trained before it came to fit")]
     elif name := _unlike_fresh(given):
         start = [Exposure("", doubt=f"{name!r} came to fit with values that may be trained")]
 
-    learned = [found for source in sources(given) for found in source.seen]
-    if any(e.rows is not None and e.encoding != encoding_of(preprocessing) for e in learned):
-        warn(
-            "The prior was learned under another preprocessing, so its weights expect other "
-            "inputs. Pass the source's to this fit: preprocessing=source.preprocessing."
-        )
+    learned = [exposure for source in sources(given) for exposure in source.seen]
     priors = given.plan.values()
     if any(isinstance(prior, Whitened) and prior.source is None for prior in priors):
         learned.append(Exposure("", doubt="its mean and covariance were given as numbers"))
@@ -110,15 +94,30 @@ def trace_provenance(
                 yield from seen + start
 
     prior += _of("The Point() weights", behind(given.point_names()))
-    prior += _of("The network's buffers", behind(dict(module.named_buffers())))
+    buffers = dict(module.named_buffers())
+    buffers.pop(scaling.UNFOLDABLE, None)
+    for source in sources(given):
+        units = scaling.among(source.buffers)
+        cleared |= {n: units[n] for n in units.keys() & after.keys() if _holds(units, n, after[n])}
+    if given.provenance is None:  # so any units that it was not handed were measured by this fit
+        measured = scaling.among(buffers).keys() - handed.keys() - cleared.keys()
+        prior += _of("The standardising of raw inputs", seen if measured else [])
+        buffers = {name: buffer for name, buffer in buffers.items() if name not in measured}
+    prior += _of("The network's buffers", behind(buffers))
     if attributes_of(module):
         prior.append(Exposure("The tensors that layers hold as attributes", doubt=_ELSEWHERE))
     if any(type(one) is Frozen for one in priors):
         prior.append(Exposure("The Frozen() weights", doubt=_ELSEWHERE))
     if preprocessing is not None:
-        rows, doubt = preprocessing.fingerprints(), "it has no record of its rows"
-        prior.append(Exposure("The preprocessing", rows, encoding_of(preprocessing), doubt))
-    return Provenance(tuple(prior), tuple(seen + start))
+        rows, encoding = preprocessing.fingerprints(), encoding_of(preprocessing)
+        prior.append(Exposure("The preprocessing", rows, encoding, ONLY_ENCODED))
+    return Provenance(tuple(prior), tuple(seen + _of("The start", start)))
+
+
+def of_given_draws(rows: Rows) -> Provenance:
+    """Return what is known of draws that were made elsewhere from these rows."""
+    unknown = Exposure("The prior", doubt="the draws were made outside fit")
+    return Provenance((unknown,), tuple(exposure_to(rows, None)))
 
 
 def _behind(model: BNN, doubt: str) -> list[Exposure]:
@@ -128,12 +127,14 @@ def _behind(model: BNN, doubt: str) -> list[Exposure]:
 
 def _of(part: str, exposures: Iterable[Exposure]) -> list[Exposure]:
     """Credit exposures to one part, without repeats."""
-    distinct = {(id(found.rows), found.doubt): found for found in exposures}
-    return [replace(found, part=part) for found in distinct.values()]
+    distinct = {
+        (id(exposure.rows), exposure.withheld, exposure.doubt): exposure for exposure in exposures
+    }
+    return [replace(exposure, part=part) for exposure in distinct.values()]
 
 
 def _holds(state: Mapping[str, Tensor], name: str, value: Tensor) -> bool:
-    return name in state and state[name].to(value).equal(value)
+    return name in state and same_values(state[name].to(value), value)
 
 
 def _blank_statistics(module: nn.Module) -> dict[str, Tensor]:
@@ -159,14 +160,16 @@ def _fits_already(model: BNN, rows: Rows) -> bool:
     if replaced or model.likelihood.task != "classification":
         return False
     network, likelihood = model.network, model.likelihood
+    if network.has_adapters:
+        return True
     chosen = torch.linspace(0, len(rows) - 1, min(len(rows), _TRIAL_ROWS)).long()
     x, y = rows.select(chosen.to(network.device) if rows.in_memory else chosen)
     output = network({}, x)
     y = likelihood.align(output, y)
     values = likelihood.initialize(output, y)
-    own, chance = (likelihood.log_prob(o, y, values).mean() for o in (output, 0 * output))
+    score, chance = (likelihood.log_prob(o, y, values).mean() for o in (output, 0 * output))
     fresh = (network(fresh_weights(network), x) for _ in range(_TRIAL_STARTS))
-    return bool(own > 0.6 * chance) and all(output.norm() > 2 * other.norm() for other in fresh)
+    return bool(score > 0.6 * chance) and all(output.norm() > 2 * other.norm() for other in fresh)
 
 
 @torch.no_grad()
@@ -180,12 +183,15 @@ def _unlike_fresh(model: BNN) -> str | None:
     names = [n for b, prior in model.plan.items() if not isinstance(prior, taken) for n in b.shapes]
     if not names or model.likelihood.task != "classification":
         return None
-    own = model.network.weights
+    weights = model.network.weights
     try:
         fresh = fresh_weights(model.network)
     except (AttributeError, RuntimeError, TypeError):  # a reset_parameters of the user's own
         return names[0]
     for name in names:
-        if own[name].numel() and (own[name].abs() > fresh[name].abs().max()).sum() >= _OUTLIERS:
+        if (
+            weights[name].numel()
+            and (weights[name].abs() > fresh[name].abs().max()).sum() >= _OUTLIERS
+        ):
             return name
     return None

@@ -4,9 +4,15 @@ from pyrobnn.models.bnn import BNN
 from pyrobnn.models.likelihoods import (
     Bernoulli,
     Categorical,
+    Censored,
     Gaussian,
     Heteroscedastic,
     Likelihood,
+    LogNormal,
+    MixtureDensity,
+    NegativeBinomial,
+    NextToken,
+    Ordinal,
     Poisson,
     StudentT,
 )
@@ -17,6 +23,7 @@ from pyrobnn.models.priors import (
     Frozen,
     Hierarchical,
     Isotropic,
+    LogScale,
     LowRank,
     MatrixNormal,
     Point,
@@ -24,6 +31,7 @@ from pyrobnn.models.priors import (
     RankOne,
     ScaleMixture,
 )
+from pyrobnn.models.random_network import RandomNetwork
 from pyrobnn.models.sites import Site
 
 __all__ = [
@@ -31,6 +39,7 @@ __all__ = [
     "IID",
     "Bernoulli",
     "Categorical",
+    "Censored",
     "Expanded",
     "Frozen",
     "Gaussian",
@@ -39,11 +48,18 @@ __all__ = [
     "Isotropic",
     "LastLayer",
     "Likelihood",
+    "LogNormal",
+    "LogScale",
     "LowRank",
     "MatrixNormal",
+    "MixtureDensity",
+    "NegativeBinomial",
+    "NextToken",
+    "Ordinal",
     "Point",
     "Poisson",
     "Prior",
+    "RandomNetwork",
     "RankOne",
     "ScaleMixture",
     "Site",

@@ -1,33 +1,43 @@
 """The model: a network, priors on its weights and a likelihood."""
 
-import copy
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrobnn.data.inputs import Inputs, as_inputs, as_tensor, map_inputs, num_rows, place, take
-from pyrobnn.data.provenance import Provenance
-from pyrobnn.data.rows import Rows
+from pyrobnn.data.inputs.arguments import (
+    Inputs,
+    as_inputs,
+    cast_floats,
+    map_inputs,
+    num_rows,
+    wants_graph,
+)
+from pyrobnn.data.inputs.containers import as_tensor
+from pyrobnn.data.inputs.labels import Labels
+from pyrobnn.data.rows.provenance import Provenance
+from pyrobnn.data.rows.rows import Rows
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
-from pyrobnn.models.display import Printed, Summary, describe
+from pyrobnn.models.display import Summary, describe
 from pyrobnn.models.likelihoods import Likelihood
-from pyrobnn.models.plan import LastLayer, Plan, Priors, make_plan
-from pyrobnn.models.priors import Frozen, Isotropic, Point
-from pyrobnn.models.priors.learned import load_inherited
-from pyrobnn.models.sites import Site
-from pyrobnn.network import Block, Network, find_blocks
-from pyrobnn.network.functional import check_device
-from pyrobnn.network.probe import Probe, probe
+from pyrobnn.models.likelihoods.next_token import NextToken, shift
+from pyrobnn.models.plan import Plan, Priors
+from pyrobnn.models.priors import Frozen, Isotropic, LogScale, Point
+from pyrobnn.models.random_network import RandomNetwork
+from pyrobnn.models.sites import Site, Values
+from pyrobnn.models.units import to_raw, to_standard
+from pyrobnn.network import Block, Network, scaling, spectral
+from pyrobnn.network.derivatives import choose_path
+from pyrobnn.network.probe import Probe, probe_network
 
 _serial = itertools.count()
 
 
-class BNN(Printed):
-    """A Bayesian neural network, and a Pyro model called as `model(x, y=None, num_data=None)`.
+class BNN(RandomNetwork):
+    """A `RandomNetwork` with a likelihood: a Pyro model called as `model(x, y, num_data)`.
 
     The trace has the priors' sites (named after the parameters, for `Isotropic`), the
     likelihood's ("noise_scale"), the network's "output" when `y` is left out, and "obs" in the
@@ -35,10 +45,7 @@ class BNN(Printed):
 
     Args:
         net: Any module. The model works on a copy, in evaluation mode.
-        prior: One prior, `LastLayer(prior)`, or a dict from glob patterns over module or
-            parameter names to priors, where the first match wins. Parameters with
-            `requires_grad=False` are `Frozen()` unless a pattern other than "*" picks them, or
-            the whole network is so marked.
+        prior: As for `RandomNetwork`: one prior, `LastLayer(prior)`, or a dict of patterns.
         likelihood: Such as `Gaussian()`, `Poisson()` or `Categorical()`, or one of your own.
 
     Attributes:
@@ -56,50 +63,20 @@ class BNN(Printed):
             raise SettingError(
                 f"likelihood must be Gaussian(), Categorical() or the like, not {likelihood!r}."
             )
-        self.network = Network(net)
+        super().__init__(net, prior, name="")
         self.likelihood = likelihood
-        fixed = {name for name, weight in net.named_parameters() if not weight.requires_grad}
-        self._fixed = fixed if len(fixed) < len(self.network.weights) else set()
-        self._last_layer = prior if isinstance(prior, LastLayer) else None
-        blocks = find_blocks(self.network.module)
-        self.plan: Plan = make_plan(blocks, prior, self.network.weights, self._fixed)
         self.provenance: Provenance | None = None  # in a posterior's model, the rows behind it
-        load_inherited(self.network.module, self.plan)
+        self.labels = Labels()  # in a posterior's model, the column names that the fit saw
         self._store_prefix = f"bnn{next(_serial)}"  # Pyro's parameter store is process-wide
 
     def __call__(self, x: Any, y: Any = None, num_data: int | None = None) -> Tensor:
-        x = self.inputs(x)
-        if self._last_layer is not None:
-            self._find_last_layer(probe(self.network, take(x, slice(2))))
-        values = {
-            site.name: pyro.sample(site.name, site.distribution, infer={"role": site.role})  # type: ignore[typeddict-unknown-key]
-            for site in self.sites()
-        }
-        own = self.network.weights
-        points = {
-            name: pyro.param(f"{self._store_prefix}.{name}", own[name].clone)
-            for name in self.point_names()
-        }
-        # Handlers that draw in parallel add leading axes, which the network must be mapped over.
-        lead = max(
-            (_leading(values[site.name], site) for site in self.sites()), key=len, default=()
-        )
-        for site in self.sites():
-            value = values[site.name]
-            value = value.reshape(_leading(value, site) + site.shape)
-            values[site.name] = (
-                value.expand(lead + site.shape).reshape(-1, *site.shape) if lead else value
-            )
-        if lead:
-            count = len(next(iter(values.values())))
-            points = {name: point.expand(count, *point.shape) for name, point in points.items()}
-            outputs = self.network.map(self.weights(values, factored=True) | points, x)
-            one, output = outputs[0], outputs.reshape(*lead, *outputs.shape[1:])
-        else:
-            one = output = self.network(self.weights(values, factored=True) | points, x)
-
+        x, y = self.inputs(x), self.labels.at(x).targets(y)
+        self._prepare(x)
+        weights, lead = self._draw()
+        output = self._run(weights, lead, x)
+        one = output[(0,) * len(lead)]
         if y is not None:
-            y = place(as_tensor(y, "y"), one.dtype, one.device)
+            y = cast_floats(self.standard_targets(as_tensor(y, "y")), one.dtype, one.device)
             if len(y) != len(one):
                 raise DataError(f"x has {len(one)} rows but y has {len(y)}.")
         likelihood = self.likelihood.resolve(one, y)
@@ -107,8 +84,11 @@ class BNN(Printed):
         for site in likelihood.sites(one):
             value = pyro.sample(site.name, site.distribution)
             padding = (1,) * (one.ndim - len(site.shape))
-            own_values[site.name] = value.reshape(_leading(value, site) + padding + site.shape)
-        entries = likelihood.distribution(output, own_values)
+            own_values[site.name] = value.reshape(site.leading(value) + padding + site.shape)
+        if y is None:
+            entries, observed = likelihood.distribution(output, own_values), None
+        else:
+            entries, observed = likelihood.observing(output, likelihood.align(one, y), own_values)
         event_dim = len(likelihood.target_shape(one))
         total = len(one) if num_data is None else num_data
         if total < len(one):
@@ -116,17 +96,8 @@ class BNN(Printed):
         with pyro.plate("data", len(one), dim=-1), pyro.poutine.scale(scale=total / len(one)):
             if y is None:
                 pyro.deterministic("output", output, event_dim=one.ndim - 1)
-            observed = None if y is None else likelihood.align(one, y)
-            return pyro.sample("obs", entries.to_event(event_dim), obs=observed)
-
-    def random_blocks(self) -> list[Block]:
-        """List the blocks that are neither `Point()` nor `Frozen()`."""
-        return [b for b, prior in self.plan.items() if not isinstance(prior, Point | Frozen)]
-
-    @property
-    def num_random(self) -> int:
-        """How many weights are random."""
-        return sum(block.size for block in self.random_blocks())
+            drawn = pyro.sample("obs", entries.to_event(event_dim), obs=observed)
+        return self.raw_targets(drawn)
 
     def open_blocks(self) -> list[Block]:
         """List the random blocks whose prior scale is left out, and so may be tuned."""
@@ -137,77 +108,122 @@ class BNN(Printed):
         classifies = self.likelihood.task == "classification"
         return classifies and self.open_blocks() == self.random_blocks()
 
-    def frozen_modules(self) -> set[str]:
-        """Name the layers that hold a `Frozen()` parameter."""
-        return {block.module for block, prior in self.plan.items() if isinstance(prior, Frozen)}
-
-    def only_head_is_random(self, found: Probe) -> bool:
+    def only_head_is_random(self, probe: Probe) -> bool:
         """Tell whether all random weights lie in a final linear layer, and nowhere else."""
         blocks = self.random_blocks()
-        return bool(found.head and blocks) and all(
-            b.module == found.head and not b.aliases for b in blocks
+        return bool(probe.head and blocks) and all(
+            b.module == probe.head and not b.aliases for b in blocks
         )
 
-    def point_names(self) -> list[str]:
-        """List the parameters that are `Point()`."""
-        blocks = (block for block, prior in self.plan.items() if isinstance(prior, Point))
-        return [name for block in blocks for name in block.shapes]
+    @property
+    def target_units(self) -> scaling.Units | None:
+        """The shift and scale of each column, in float64, if a fit standardised the targets."""
+        return scaling.units(self.network.template, "target")
 
-    def sites(self) -> list[Site]:
-        """List the priors' sites. The likelihood's depend on the output's shape."""
-        like = next(self.network.module.parameters())
-        sites = [site for block, prior in self.plan.items() for site in prior.sites(block, like)]
-        for site in sites:
-            if site.name in ("obs", "data", "output", "noise_scale"):
-                raise IncompatibleError(f"The model needs the name {site.name!r} for itself.")
-        return sites
+    @property
+    def shifts_labels(self) -> bool:
+        """Whether the user's labels lag the outputs by one token."""
+        return isinstance(self.likelihood, NextToken) and not self.likelihood.shifted
 
-    def weights(self, values: Mapping[str, Tensor], *, factored: bool = False) -> dict[str, Tensor]:
-        """Assemble the parameters that `values`, sites or parameters by name, determine.
+    def standard_targets(self, y: Tensor) -> Tensor:
+        """Return the user's targets as the likelihood sees them."""
+        if self.shifts_labels:
+            return shift(y, 1)
+        return y if self.target_units is None else to_standard(y, self.target_units)
 
-        With `factored`, the result is only for calling `network`: a weight may come as factors.
+    def raw_targets(self, y: Tensor) -> Tensor:
+        """Reverse `standard_targets`."""
+        if self.shifts_labels:
+            return shift(y, -1)
+        return y if self.target_units is None else to_raw(y, self.target_units)
+
+    def state_dict(self, weights: Mapping[str, Tensor], logit_scale: float = 1.0) -> dict[str, Any]:
+        """Return the state under which the user's own network computes this model's function.
+
+        Standardised data and a factor on the logits are folded into the first and last layers.
+
+        Raises:
+            IncompatibleError: If no weights of that network give the function.
         """
-        weights = {}
-        for block, prior in self.plan.items():
-            if block.weight in values and not isinstance(prior, Frozen):
-                weights.update({name: values[name] for name in block.shapes})
-            elif not isinstance(prior, Point | Frozen):
-                weights.update((prior.factored if factored else prior.assemble)(block, values))
-        return weights
+        network, findings = self.network, self.network.findings
+        state = scaling.fold(network.template, network.state_dict(weights))
+        if logit_scale != 1:
+            if not findings.heads:
+                raise IncompatibleError(
+                    f"Predictions multiply the logits by {logit_scale:.3g}, and no last layer is "
+                    f"known that could hold that factor. Use post.sample_functions(x, n), or fit "
+                    f"with logit_scale=1."
+                )
+            factor = torch.full((1,), logit_scale, device=network.device)
+            for head in findings.heads:
+                scaling.scale_layer(state, f"{head}.".removeprefix("."), 0 * factor, factor)
+        state |= spectral.singular_vectors(network.template, state)
+        return {findings.keys.get(key, key): value for key, value in state.items()}
 
-    def stored(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return what a stored draw keeps: the sites, or the weights where a prior merges."""
-        kept, like = dict(values), next(iter(values.values()), None)
-        for block, prior in self.plan.items():
-            if prior.merges and like is not None:
-                for site in prior.sites(block, like):
-                    del kept[site.name]
-                kept.update(prior.assemble(block, values))
-        return kept
-
-    def initialize(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return values of the priors' sites that assemble to `weights`."""
-        starts = (self.plan[block].initialize(block, weights) for block in self.random_blocks())
-        return {name: value for start in starts for name, value in start.items()}
+    def probe(self, x: Inputs) -> Probe:
+        """Run a few rows, and see that gradients for the free weights take a sound path."""
+        probe = probe_network(self.network, x)
+        if wants_graph(x) or torch.is_grad_enabled():
+            choose_path(self.network, x, self.free_names())
+        return probe
 
     def inputs(self, x: Any) -> Inputs:
         """Convert `x` to tensors on the network's device, in its dtype."""
         dtype, device = self.network.dtype, self.network.device
-        return self._promote(map_inputs(lambda part: place(part, dtype, device), as_inputs(x)))
+        x = as_inputs(self.labels.inputs(x))
+        return self._promote(map_inputs(lambda part: cast_floats(part, dtype, device), x))
 
-    def rows(self, data: Any) -> Rows:
+    def rows(
+        self, data: Any, dtype: torch.dtype | None = None, *, needs_targets: bool = True
+    ) -> Rows:
         """Wrap labelled data so that its batches suit the network."""
         if isinstance(data, Rows):
             return data
-        network = self.network
-        return Rows(data, dtype=network.dtype, device=network.device, convert=self._promote)
+        network, converts = self.network, self.shifts_labels or self.target_units is not None
+        return Rows(
+            data,
+            dtype=dtype or network.dtype,
+            device=network.device,
+            convert=self._promote,
+            convert_targets=self.standard_targets if converts else None,
+            labels=self.labels,
+            needs_targets=needs_targets,
+        )
 
     def bind(self, x: Inputs, y: Tensor) -> tuple["BNN", Probe]:
         """Return a copy with all that depends on the data settled, given a few rows of it."""
-        found = probe(self.network, x)
-        model = self.replace(likelihood=self.likelihood.resolve(found.output, y))
-        model._find_last_layer(found)
-        return model, found
+        probe = probe_network(self.network, x)
+        model = self.replace(likelihood=self.likelihood.resolve(probe.output, y))
+        model._find_last_layer(x, probe)
+        return model, probe
+
+    def sites(self) -> list[Site]:
+        """List the priors' sites. The likelihood's depend on the output's shape."""
+        for site in (sites := super().sites()):
+            if site.name in ("obs", "data", "output", "noise_scale"):
+                raise IncompatibleError(f"The model needs the name {site.name!r} for itself.")
+        return sites
+
+    def named(self, values: Values) -> Values:
+        """Return stored draws under the names that a trace of the model has."""
+        return values
+
+    def parameters(self, values: Values) -> Values:
+        """Pick, from stored draws, what a reader would look at: here the priors' scales."""
+        scales = (site.name for site in self.sites() if site.role == "scale")
+        return {name: values[name] for name in scales if name in values}
+
+    def is_identified(self, name: str) -> bool:
+        """Tell whether chains must agree on one of the `parameters`, unlike a layer's weights."""
+        return not any(b.weight == name and isinstance(p, LogScale) for b, p in self.plan.items())
+
+    def traceable(self) -> Callable[..., Any]:
+        """Return the model for Pyro's kernels, called as `model(x, y)`, with its points held."""
+        plan = {b: Frozen() if isinstance(p, Point) else p for b, p in self.plan.items()}
+        return self.replace(plan=plan)
+
+    def require_network(self, what: str) -> None:
+        """Raise `IncompatibleError` unless the model is one network, as `what` needs."""
 
     def replace(
         self,
@@ -215,51 +231,15 @@ class BNN(Printed):
         network: Network | None = None,
         plan: Plan | None = None,
         likelihood: Likelihood | None = None,
-    ) -> "BNN":
-        """Return a model that shares with this one all that is not given."""
-        model = copy.copy(self)
-        model.network = network or self.network
+    ) -> Self:
+        model = super().replace(network=network, plan=plan)
         model.likelihood = likelihood or self.likelihood
         model._store_prefix = f"bnn{next(_serial)}"
-        if plan is not None:
-            model.plan, model._last_layer = plan, None
         return model
 
-    def with_weights(self, weights: Mapping[str, Tensor]) -> "BNN":
-        """Return a model whose own copy of the network holds these parameters and buffers."""
-        network = Network(self.network.module)
-        module = network.module
-        for name, own in itertools.chain(module.named_parameters(), module.named_buffers()):
-            if name in weights:
-                own.detach().copy_(weights[name].detach())
-        return self.replace(network=network)
-
-    def for_trained(self) -> "BNN":
-        """Return a model whose priors start a fit as near to the given weights as they can."""
-        return self.replace(plan={block: prior.for_trained() for block, prior in self.plan.items()})
-
-    def on_device(self, device: torch.device | str | None) -> "BNN":
-        """Return a model whose own copy of the network is on `device`; this one for `None`."""
-        if device is None:
-            return self
-        check_device(device)
-        return self.replace(network=Network(Network(self.network.module).module.to(device)))
-
-    def with_stored_points(self) -> "BNN":
-        """Return a model that holds whatever `Point()` weights SVI left in Pyro's store."""
-        store = pyro.get_param_store()
-        keys = {name: f"{self._store_prefix}.{name}" for name in self.point_names()}
-        stored = {name: store[key] for name, key in keys.items() if key in store}
-        return self.with_weights(stored) if stored else self
-
     def _summary(self) -> Summary:
-        return describe(self)
-
-    def _find_last_layer(self, found: Probe) -> None:
-        if self._last_layer is not None:
-            blocks, weights = find_blocks(self.network.module), self.network.weights
-            self.plan = make_plan(blocks, self._last_layer, weights, self._fixed, found.last_layer)
-            self._last_layer = None
+        net = type(self.network.module).__name__
+        return describe(self, f"BNN({net}, likelihood={self.likelihood})")
 
     def _promote(self, x: Inputs) -> Inputs:
         """Turn a table of whole numbers into floats, unless the network takes them as indices."""
@@ -274,9 +254,3 @@ class BNN(Printed):
             except RuntimeError:
                 return x.to(self.network.dtype)
         return x
-
-
-def _leading(value: Tensor, site: Site) -> tuple[int, ...]:
-    """Return a value's axes of parallel draws, without the place kept for the data plate."""
-    lead = tuple(value.shape[: value.ndim - len(site.shape)])
-    return lead[:-1] if lead[-1:] == (1,) else lead

@@ -1,9 +1,8 @@
-"""Priors and likelihoods from the tables of a TOML file or a saved posterior."""
+"""Priors from the tables of a TOML file or a saved posterior."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from pyrobnn.models.likelihoods import LIKELIHOODS, Likelihood
 from pyrobnn.models.plan import LastLayer, Priors
 from pyrobnn.models.priors import PRIORS
 from pyrobnn.settings import build
@@ -16,8 +15,3 @@ def build_priors(declared: Any, where: str, known: Mapping[str, Any] = PRIORS) -
         return {key: build(table, known, f"{key!r} of {where}") for key, table in declared.items()}
     classes: dict[str, Any] = {**known, "LastLayer": LastLayer}
     return build(declared, classes, where)
-
-
-def build_likelihood(declared: Any, where: str) -> Likelihood:
-    """Build a likelihood's table."""
-    return build(declared, LIKELIHOODS, where)

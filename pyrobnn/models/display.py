@@ -27,8 +27,8 @@ class Summary:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        own = [_printable(self.title), *(f"  {_printable(line)}" for line in lines)]
-        return "\n".join([*own, *(part.text() for part in self.parts)])
+        heading = [_printable(self.title), *(f"  {_printable(line)}" for line in lines)]
+        return "\n".join([*heading, *(part.text() for part in self.parts)])
 
     def html(self) -> str:
         """Return markup that needs no style sheet."""
@@ -60,22 +60,19 @@ class Printed:
         raise NotImplementedError
 
 
-def describe(model: Any) -> Summary:
-    """Tabulate the prior of each parameter of a `BNN`."""
+def describe(model: Any, name: str) -> Summary:
+    """Tabulate the prior of each parameter of a `RandomNetwork`, which the title calls `name`."""
     rows = [
         (
-            name,
+            key,
             "×".join(map(str, shape)) or "scalar",
-            prior.describe_bias(block) if name == block.bias else prior.describe(block),
+            prior.describe_bias(block) if key == block.bias else prior.describe(block),
         )
         for block, prior in model.plan.items()
-        for name, shape in block.shapes.items()
+        for key, shape in block.shapes.items()
     ]
     total = sum(block.size for block in model.plan)
-    title = (
-        f"BNN({type(model.network.module).__name__}, likelihood={model.likelihood}): "
-        f"{model.num_random:,} of {total:,} weights are random"
-    )
+    title = f"{name}: {model.num_random:,} of {total:,} weights are random"
     return Summary(title, table=[("parameter", "shape", "prior"), *rows])
 
 

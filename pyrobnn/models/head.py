@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn.data.inputs import Inputs, in_batches
-from pyrobnn.data.rows import Rows
+from pyrobnn.data.inputs.arguments import Inputs, in_batches
+from pyrobnn.data.rows.rows import Rows
 from pyrobnn.models.bnn import BNN
 from pyrobnn.network import Network
 from pyrobnn.network.probe import Probe
@@ -36,12 +36,12 @@ class Head:
         model: That layer alone, with its priors. It takes `features` as its inputs.
     """
 
-    def __init__(self, whole: BNN, found: Probe) -> None:
-        assert found.head
-        self._whole, self._batch_size = whole.network, found.batch_size
-        self._layer = whole.network.module.get_submodule(found.head)
-        plan = {block: prior for block, prior in whole.plan.items() if block.module == found.head}
-        self.model = whole.replace(network=Network(_Named(found.head, self._layer)), plan=plan)
+    def __init__(self, whole: BNN, probe: Probe) -> None:
+        assert probe.head
+        self._whole, self._batch_size, self._name = whole.network, probe.batch_size, probe.head
+        layer = whole.network.template.get_submodule(probe.head)
+        plan = {block: prior for block, prior in whole.plan.items() if block.module == probe.head}
+        self.model = whole.replace(network=Network(_Named(probe.head, layer)), plan=plan)
 
     def features(self, x: Inputs, batch_size: int | None = None) -> Tensor:
         """Return what the layer receives when the whole network runs on `x`."""
@@ -51,7 +51,8 @@ class Head:
             # A slice such as the first token would keep the whole sequence alive.
             seen.append((*arguments, *keywords.values())[0].clone())
 
-        with self._layer.register_forward_pre_hook(keep, with_kwargs=True):
+        layer = self._whole.module.get_submodule(self._name)
+        with layer.register_forward_pre_hook(keep, with_kwargs=True, prepend=True):
             for batch in in_batches(x, batch_size or self._batch_size):
                 self._whole({}, batch)
         return torch.cat(seen)

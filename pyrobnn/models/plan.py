@@ -15,10 +15,10 @@ from pyrobnn.settings import suggest
 
 @dataclass(frozen=True)
 class LastLayer:
-    """`prior` on the last layer and `Point()` everywhere else.
+    """`prior` on the last layers and `Point()` everywhere else.
 
-    The last layer is the last one with a weight matrix to run. Until the model has seen an
-    input, it is taken to be the last one registered.
+    A last layer has a weight matrix, reaches the output and feeds no other such layer, so each head
+    of a network is one. Until the model has seen an input, it is the last one registered.
     """
 
     prior: Prior = field(default_factory=Isotropic)
@@ -36,7 +36,7 @@ def make_plan(
     priors: Priors,
     weights: Mapping[str, Tensor],
     fixed: Collection[str] = (),
-    last_layer: str | None = None,
+    last_layers: Collection[str] = (),
 ) -> Plan:
     """Give each block its prior, splitting off a bias whose prior differs from its weight's.
 
@@ -46,19 +46,19 @@ def make_plan(
         weights: The network's parameters, which a prior's `resolve` may look at.
         fixed: Parameters with `requires_grad=False`, which only a pattern other than "*" can
             keep from being `Frozen()`.
-        last_layer: The module that `LastLayer` means, if it is known.
+        last_layers: The modules that `LastLayer` means, if they are known.
     """
     if isinstance(priors, LastLayer):
-        if last_layer is None:
-            last_layer = ([b for b in blocks if b.kind != "vector"] or blocks)[-1].module
+        if not last_layers:
+            last_layers = [([b for b in blocks if b.kind != "vector"] or blocks)[-1].module]
         # A head that is tied to an earlier layer is listed under that layer's name.
-        own = [
+        matching = [
             name
             for block in blocks
             for name in block.shapes
-            if any(_within(alias, last_layer) for alias in _aliases(block, name))
+            if any(_within(alias, last) for alias in _aliases(block, name) for last in last_layers)
         ]
-        priors = {**dict.fromkeys(own, priors.prior), "*": Point()}
+        priors = {**dict.fromkeys(matching, priors.prior), "*": Point()}
         chosen, winners = _choose(blocks, priors, fixed)
     else:
         if not isinstance(priors, Mapping):

@@ -1,13 +1,14 @@
 """Sites: the named random variables that priors and likelihoods declare."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
+Values: TypeAlias = dict[str, Tensor]
 Role = Literal["weight", "factor", "white", "expansion", "scale", "likelihood"]
 
 
@@ -36,6 +37,11 @@ class Site:
     def distribution(self) -> dist.Distribution:
         """The distribution of the whole tensor, as one event."""
         return dist.Independent(self.entry.expand(torch.Size(self.shape)), len(self.shape))
+
+    def leading(self, value: Tensor) -> tuple[int, ...]:
+        """Return a value's axes of parallel draws, without the place kept for the data plate."""
+        lead = tuple(value.shape[: value.ndim - len(self.shape)])
+        return lead[:-1] if lead[-1:] == (1,) else lead
 
     @property
     def transform(self) -> Transform:

@@ -58,6 +58,6 @@ def through_factors(layers: Sequence[tuple[nn.Module, Tensor, Tensor]]) -> Itera
             vars(layer).update(_parameters=table, forward=forward)
         yield
     finally:
-        for (layer, _, _), own in zip(layers, tables, strict=True):
-            vars(layer)["_parameters"] = own
+        for (layer, _, _), original in zip(layers, tables, strict=True):
+            vars(layer)["_parameters"] = original
             vars(layer).pop("forward", None)

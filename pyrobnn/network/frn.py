@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pyrobnn.settings import check_count, check_positive
+from pyrobnn.settings import Count, Positive, check
 
 
 class FRN(nn.Module):
@@ -19,8 +19,8 @@ class FRN(nn.Module):
 
     def __init__(self, channels: int, *, eps: float = 1e-6) -> None:
         super().__init__()
-        check_count("channels", channels)
-        check_positive("eps", eps)
+        check("channels", channels, Count)
+        check("eps", eps, Positive)
         self.eps = eps
         self.weight = nn.Parameter(torch.empty(channels, 3))
         self.reset_parameters()

@@ -1,7 +1,8 @@
 """Finding the row whose token id, or other index, is too large for the table that it looks up."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn.data.inputs import Inputs, map_inputs, named_parts, num_rows, take
+from pyrobnn.data.inputs.arguments import Inputs, map_inputs, named_parts, num_rows, take
+from pyrobnn.data.inputs.collated import Collated
 from pyrobnn.errors import DataError
+from pyrobnn.network.derivatives import FAILURES
 from pyrobnn.network.functional import Network
 
 
@@ -26,6 +29,8 @@ def check_indices(network: Network, x: Inputs, first_row: int = 0) -> None:
         return
 
     def fault_within(rows: int) -> bool:
+        if isinstance(x, Collated):
+            return _fault(network, x[:rows]) is not None
         ends = map_inputs(lambda part: torch.stack(part[:rows].detach().aminmax(dim=0)), x)
         return _fault(network, ends) is not None
 
@@ -37,10 +42,22 @@ def check_indices(network: Network, x: Inputs, first_row: int = 0) -> None:
         if error is None:  # the made-up rows joined values that no real row has together
             continue
         if not isinstance(error, _OutOfRangeError) and first_row + row == 0:
-            return  # more likely a wrong shape, which `probe` explains
+            return  # more likely a wrong shape, which the probe explains
         raise DataError(
             f"x has an index out of range in row {first_row + row} (counting from 0): {error}"
         )
+
+
+@contextmanager
+def checking_indices(network: Network, x: Inputs, first_row: int) -> Iterator[None]:
+    """Do `check_indices` for a block that runs `x`. On a CPU, that waits until the block fails."""
+    if network.device.type != "cpu":
+        check_indices(network, x, first_row)
+    try:
+        yield
+    except (DataError, *FAILURES):
+        check_indices(network, x, first_row)
+        raise
 
 
 def _fault(network: Network, x: Inputs) -> IndexError | None:
@@ -49,8 +66,8 @@ def _fault(network: Network, x: Inputs) -> IndexError | None:
             network({}, x)
     except IndexError as error:
         return error
-    except (RuntimeError, TypeError, ValueError, AssertionError):
-        return None  # other faults are for `probe` to explain
+    except (*FAILURES, KeyError):
+        return None  # other faults are for the probe to explain
     return None
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyrobnn.curvature import Linearization
+from pyrobnn.curvature.autodiff.whitening import Whitening
 from pyrobnn.curvature.layout import BlockLayout
-from pyrobnn.curvature.whitening import Whitening
 from pyrobnn.models import BNN
 from pyrobnn.models.priors.joint_normal import JointNormal
 from pyrobnn.models.priors.matrix_normal import MatrixNormal
@@ -51,7 +51,7 @@ def prior_precision(model: BNN) -> Tensor:
 
 
 def _whitening(model: BNN, layout: BlockLayout) -> Whitening | None:
-    like = next(model.network.module.parameters())
+    like = model.network.like
     single = {}
     groups: dict[int, tuple[JointNormal, list[Block]]] = {}
     for block in layout.blocks:

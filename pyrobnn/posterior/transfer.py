@@ -5,26 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyrobnn.curvature.blockwise import BlockwiseCurvature
+from pyrobnn.curvature.autodiff.whitening import KroneckerRoot
 from pyrobnn.curvature.kronecker import separate
 from pyrobnn.curvature.layout import BlockLayout
-from pyrobnn.curvature.whitening import KroneckerRoot
-from pyrobnn.data.provenance import Exposure
-from pyrobnn.errors import IncompatibleError, SettingError
-from pyrobnn.models import BNN, Categorical, Isotropic, Prior
+from pyrobnn.curvature.structures.blockwise import BlockwiseCurvature
+from pyrobnn.data.rows.provenance import Exposure
+from pyrobnn.errors import IncompatibleError
+from pyrobnn.models import BNN, Isotropic, Prior
 from pyrobnn.models.priors.joint_normal import JointNormal
 from pyrobnn.models.priors.learned import Inherited, Source, white_name
 from pyrobnn.models.priors.matrix_normal import MatrixNormal
+from pyrobnn.models.sites import Values
 from pyrobnn.network import Block
-from pyrobnn.posterior.base import Posterior, Values
-from pyrobnn.posterior.gaussian import GaussianPosterior
 from pyrobnn.posterior.latents import Latents
-from pyrobnn.posterior.mean_field import MeanFieldPosterior
-from pyrobnn.settings import check_positive
 
-_BASELINE = "centered_prior(posterior, scale) works from any posterior."
+BASELINE = "centered_prior(posterior, scale) works from any posterior."
 
 
 class LearnedPrior(dict[str, Prior]):
@@ -45,187 +42,134 @@ class LearnedPrior(dict[str, Prior]):
         return "\n".join([title, *(f"  {name:{width}}  {prior!r}" for name, prior in self.items())])
 
 
-@torch.no_grad()
-@torch.inference_mode(False)
-def as_prior(posterior: Posterior, temperature: float | None, fresh_head: bool) -> LearnedPrior:
-    """Do the work of `Posterior.as_prior`."""
-    if not isinstance(posterior, GaussianPosterior | MeanFieldPosterior):
-        raise IncompatibleError(
-            f"Only Laplace and mean-field VI give a Gaussian that can serve as a prior, and this "
-            f"posterior is from {posterior.record.method}. {_BASELINE}"
-        )
-    if isinstance(posterior, GaussianPosterior) and posterior.curvature.structure == "lowrank":
-        raise IncompatibleError(
-            "A low-rank Laplace posterior cannot serve as a prior. Fit the source with "
-            "structure='kron', 'diag' or 'full'."
-        )
-    if temperature is None:
-        gaussian = isinstance(posterior, GaussianPosterior)
-        temperature = posterior.record.fitting_temperature if gaussian else 1.0
-        if temperature is None:
-            raise SettingError(
-                "This posterior has no record of the temperature at which its sampled networks "
-                "fit. Give one, as in as_prior(temperature=0.1), or fit it again."
-            )
-    check_positive("as_prior(temperature=...)", temperature)
-    model, weights = posterior.model, posterior.start(0)
-    source = _source(model, weights)
-    errors: dict[Block, float] = {}
-    if isinstance(posterior, MeanFieldPosterior):
-        priors = _from_mean_field(posterior, weights, float(temperature), source)
-    elif isinstance(posterior.curvature, BlockwiseCurvature):
-        priors, errors = _from_blocks(posterior, weights, float(temperature), source)
-    else:
-        priors = _from_full(posterior, weights, float(temperature), source)
-    learned = _by_name(model, priors, weights, source, fresh_head)
-    learned.temperature = float(temperature)
-    learned.kl_error = sum(e for block, e in errors.items() if not (fresh_head and block.last))
-    return learned
-
-
-@torch.no_grad()
-@torch.inference_mode(False)
-def centered_prior(
-    source: Posterior | nn.Module, scale: float, *, fresh_head: bool = False
-) -> LearnedPrior:
-    """Return N(source's weights, scale²) on every weight: the baseline for a learned prior.
+class PriorBuilder:
+    """Makes priors from a model's posterior, which is centred on `weights`.
 
     Args:
-        source: A network, or a posterior: its mode or mean, or else its first chain's last draw.
-            A posterior's `Point()` and `Frozen()` weights stay frozen at its values.
-        scale: The standard deviation.
-        fresh_head: Give the last layer `Isotropic()`, as it gets anyway if its shape changes.
+        temperature: Multiplies the posterior's covariance.
+        fresh_head: Whether the last layer gets `Isotropic()` instead.
+        doubt: What to say of the rows behind the weights, if the model has no record of them.
     """
-    check_positive("centered_prior(scale=...)", scale)
-    if isinstance(source, Posterior):
-        model, weights = source.model, source.start(0)
-        origin = _source(model, weights)
-    elif isinstance(source, nn.Module):
-        model = BNN(source, likelihood=Categorical())  # for its blocks alone
-        weights = model.network.state_dict({})
-        origin = _source(model, weights, "it is centred on a network that was trained elsewhere")
-    else:
-        raise SettingError(
-            f"centered_prior needs a posterior or a network, not a {type(source).__name__}."
+
+    def __init__(
+        self,
+        model: BNN,
+        weights: Values,
+        temperature: float,
+        fresh_head: bool,
+        doubt: str = "its source has no record of the rows that it saw",
+    ) -> None:
+        self._model, self._weights = model, weights
+        self._temperature, self._fresh_head = temperature, fresh_head
+        known = model.provenance
+        seen = (Exposure("", doubt=doubt),) if known is None else known.prior + known.posterior
+        buffers = model.network.module.named_buffers()
+        kept = {name: weights.get(name, buffer).clone() for name, buffer in buffers}
+        self._source = Source(seen, kept, model.labels)
+
+    def centered(self, scale: float) -> LearnedPrior:
+        """Give every random weight this standard deviation."""
+        means = {block: block.to_matrix(self._weights) for block in self._model.random_blocks()}
+        return self._named(
+            {b: MatrixNormal(m, scale, source=self._source) for b, m in means.items()}
         )
-    priors: dict[Block, Prior] = {
-        block: MatrixNormal(block.to_matrix(weights), scale, source=origin)
-        for block in model.random_blocks()
-    }
-    return _by_name(model, priors, weights, origin, fresh_head)
 
+    def from_blocks(
+        self, curvature: BlockwiseCurvature, precisions: Tensor, scale: float
+    ) -> LearnedPrior:
+        """Each block's sites are U (Z / √D) Vᵀ. A Kronecker block's D becomes an outer product."""
+        priors: dict[Block, Prior] = {}
+        diagonal, errors = {}, {}
+        blocks = self._model.random_blocks()
+        for block, basis, precision in zip(blocks, curvature.bases, precisions, strict=True):
+            values = (precision + scale * basis.values) / self._temperature
+            if basis.right is None:
+                diagonal[block] = values.rsqrt()
+                continue
+            by_row, by_column, errors[block] = separate(values)
+            mean = block.to_matrix(self._weights)
+            root = _own_root(self._model.plan[block], mean)
+            row_scale, column_scale = root.side_scales()
+            if basis.left is None:
+                left, by_row = root.left, by_row / row_scale.square()
+            else:
+                left = _compose(root.left, row_scale, basis.left).to(mean)
+            right = _compose(root.right, column_scale, basis.right).mul_(by_column.rsqrt()).to(mean)
+            scales = by_row.rsqrt()[:, None]
+            priors[block] = MatrixNormal(mean, scales, left, right, source=self._source)
+        learned = self._named(priors | self._rescaled(diagonal))
+        learned.kl_error = sum(e for b, e in errors.items() if not (self._fresh_head and b.last))
+        return learned
 
-def _source(
-    model: BNN, weights: Values, doubt: str = "its source has no record of the rows that it saw"
-) -> Source:
-    known = model.provenance
-    seen = (Exposure("", doubt=doubt),) if known is None else known.prior + known.posterior
-    buffers = model.network.module.named_buffers()
-    return Source(seen, {name: weights.get(name, buffer).clone() for name, buffer in buffers})
+    def from_scales(self, scales: Values) -> LearnedPrior:
+        """The sites are independent normals with these standard deviations."""
+        model, by_block = self._model, {}
+        like = model.network.like
+        for block in model.random_blocks():
+            prior = model.plan[block]
+            sites = prior.sites(block, like)
+            whitened = isinstance(prior, MatrixNormal | JointNormal)
+            names = [white_name(name) if whitened else name for name in block.shapes]
+            real = all(site.entry.support is torch.distributions.constraints.real for site in sites)
+            if [site.name for site in sites] != names or not real:
+                raise IncompatibleError(
+                    f"Under {prior.describe(block)}, the posterior of the weights of "
+                    f"{block.name!r} is not Gaussian, so it cannot serve as a prior. {BASELINE}"
+                )
+            deviations = dict(zip(block.shapes, (scales[name] for name in names), strict=True))
+            by_block[block] = block.to_matrix(deviations).double() * math.sqrt(self._temperature)
+        return self._named(self._rescaled(by_block))
 
+    def from_root(self, rows: Tensor) -> LearnedPrior:
+        """The sites' covariance is rowsᵀ rows."""
+        latents = Latents(self._model)
+        rows = rows if latents.whitening is None else latents.whitening.push(rows)
+        layout = BlockLayout(sorted(latents.blocks.blocks, key=lambda block: block.last))
+        # QR gives the Cholesky factor without squaring the condition number.
+        upper = torch.linalg.qr(layout.flatten(latents.blocks.unflatten(rows)), mode="r").R
+        root = upper.T * (upper.diagonal().sign() * math.sqrt(self._temperature))
+        return self._named(self._joint(layout, root.to(self._model.network.dtype)))
 
-def _by_name(
-    model: BNN, priors: Mapping[Block, Prior], weights: Values, source: Source, fresh_head: bool
-) -> LearnedPrior:
-    learned = LearnedPrior()
-    for block in model.plan:
-        if fresh_head and block.last:
-            prior: Prior = Isotropic()
-        elif block in priors:
-            prior = priors[block]
-        else:
-            own = {n: b for n, b in source.buffers.items() if n.rpartition(".")[0] == block.module}
-            prior = Inherited(own | {name: weights[name] for name in block.shapes}, source)
-        learned.update(dict.fromkeys(block.shapes, prior))
-    return learned
+    def _joint(self, layout: BlockLayout, root: Tensor) -> dict[Block, Prior]:
+        mean = {name: self._weights[name] for name in layout.shapes}
+        return dict.fromkeys(
+            layout.blocks, JointNormal(mean, root.contiguous(), source=self._source)
+        )
 
-
-def _from_blocks(
-    posterior: GaussianPosterior, weights: Values, temperature: float, source: Source
-) -> tuple[dict[Block, Prior], dict[Block, float]]:
-    """Each block's sites are U (Z / √D) Vᵀ. A Kronecker block's D becomes an outer product."""
-    assert isinstance(posterior.curvature, BlockwiseCurvature)
-    latents, (precisions, scale) = Latents(posterior.model), posterior.precision_terms()
-    priors: dict[Block, Prior] = {}
-    diagonal, errors = {}, {}
-    for block, basis, precision in zip(
-        latents.blocks.blocks, posterior.curvature.bases, precisions, strict=True
-    ):
-        values = (precision + scale * basis.values) / temperature
-        if basis.right is None:
-            diagonal[block] = values.rsqrt()
-            continue
-        by_row, by_column, errors[block] = separate(values)
-        mean = block.to_matrix(weights)
-        root = _own_root(posterior.model.plan[block], mean)
-        row_scale, column_scale = root.side_scales()
-        if basis.left is None:
-            left, by_row = root.left, by_row / row_scale.square()
-        else:
-            left = _compose(root.left, row_scale, basis.left).to(mean)
-        right = _compose(root.right, column_scale, basis.right).mul_(by_column.rsqrt()).to(mean)
-        priors[block] = MatrixNormal(mean, by_row.rsqrt()[:, None], left, right, source=source)
-    return priors | _rescaled(posterior.model, diagonal, weights, source), errors
-
-
-def _from_mean_field(
-    posterior: MeanFieldPosterior, weights: Values, temperature: float, source: Source
-) -> dict[Block, Prior]:
-    model, scales = posterior.model, {}
-    like = next(model.network.module.parameters())
-    for block in model.random_blocks():
-        prior = model.plan[block]
-        sites = prior.sites(block, like)
-        whitened = isinstance(prior, MatrixNormal | JointNormal)
-        names = [white_name(name) if whitened else name for name in block.shapes]
-        real = all(site.entry.support is torch.distributions.constraints.real for site in sites)
-        if [site.name for site in sites] != names or not real:
-            raise IncompatibleError(
-                f"Under {prior.describe(block)}, the posterior of the weights of {block.name!r} is "
-                f"not Gaussian, so it cannot serve as a prior. {_BASELINE}"
+    def _rescaled(self, scales: Mapping[Block, Tensor]) -> dict[Block, Prior]:
+        """Return the exact priors of blocks whose sites are independent, with these deviations."""
+        priors: dict[Block, Prior] = {}
+        plan = self._model.plan
+        has_joint = any(isinstance(plan[block], JointNormal) for block in scales)
+        whitening = Latents(self._model).whitening if has_joint else None
+        for joint in whitening.joint if whitening else ():
+            deviations = joint.layout.from_matrices([scales[b] for b in joint.layout.blocks])
+            root = (joint.matrix * (joint.scale * deviations)).to(joint.matrix)
+            priors |= self._joint(joint.layout, root)
+        for block in scales.keys() - priors.keys():
+            mean = block.to_matrix(self._weights)
+            prior_root = _own_root(plan[block], mean)
+            scale = (prior_root.scale * scales[block]).to(mean)
+            priors[block] = MatrixNormal(
+                mean, scale, prior_root.left, prior_root.right, source=self._source
             )
-        own = dict(zip(block.shapes, (posterior.scale[name] for name in names), strict=True))
-        scales[block] = block.to_matrix(own).double() * math.sqrt(temperature)
-    return _rescaled(model, scales, weights, source)
+        return priors
 
-
-def _rescaled(
-    model: BNN, scales: Mapping[Block, Tensor], weights: Values, source: Source
-) -> dict[Block, Prior]:
-    """Return the exact priors of blocks whose sites are independent, with these deviations."""
-    priors: dict[Block, Prior] = {}
-    whitening = Latents(model).whitening if any(_is_joint(model, b) for b in scales) else None
-    for joint in whitening.joint if whitening else ():
-        layout = joint.layout
-        deviations = layout.from_matrices([scales[block] for block in layout.blocks])
-        root = (joint.matrix * (joint.scale * deviations)).to(joint.matrix).contiguous()
-        prior = JointNormal({name: weights[name] for name in layout.shapes}, root, source=source)
-        priors |= dict.fromkeys(layout.blocks, prior)
-    for block in scales.keys() - priors.keys():
-        mean = block.to_matrix(weights)
-        own = _own_root(model.plan[block], mean)
-        scale = (own.scale * scales[block]).to(mean)
-        priors[block] = MatrixNormal(mean, scale, own.left, own.right, source=source)
-    return priors
-
-
-def _from_full(
-    posterior: GaussianPosterior, weights: Values, temperature: float, source: Source
-) -> dict[Block, Prior]:
-    latents = Latents(posterior.model)
-    rows = posterior.covariance.root()  # the covariance is rowsᵀ rows
-    rows = rows if latents.whitening is None else latents.whitening.push(rows)
-    layout = BlockLayout(sorted(latents.blocks.blocks, key=lambda block: block.last))
-    # QR gives the Cholesky factor without squaring the condition number.
-    upper = torch.linalg.qr(layout.flatten(latents.blocks.unflatten(rows)), mode="r").R
-    root = upper.T * (upper.diagonal().sign() * math.sqrt(temperature))
-    mean = {name: weights[name] for name in layout.shapes}
-    prior = JointNormal(mean, root.to(posterior.model.network.dtype).contiguous(), source=source)
-    return dict.fromkeys(layout.blocks, prior)
-
-
-def _is_joint(model: BNN, block: Block) -> bool:
-    return isinstance(model.plan[block], JointNormal)
+    def _named(self, priors: Mapping[Block, Prior]) -> LearnedPrior:
+        """List the priors by parameter. Blocks that have none are handed on frozen."""
+        learned, source = LearnedPrior(), self._source
+        for block in self._model.plan:
+            prior = Isotropic() if self._fresh_head and block.last else priors.get(block)
+            if prior is None:
+                buffers = {
+                    n: b for n, b in source.buffers.items() if n.rpartition(".")[0] == block.module
+                }
+                prior = Inherited(
+                    buffers | {name: self._weights[name] for name in block.shapes}, source
+                )
+            learned.update(dict.fromkeys(block.shapes, prior))
+        learned.temperature = self._temperature
+        return learned
 
 
 def _own_root(prior: Any, like: Tensor) -> KroneckerRoot:
@@ -236,5 +180,5 @@ def _own_root(prior: Any, like: Tensor) -> KroneckerRoot:
 
 def _compose(outer: Tensor | None, scale: Tensor, inner: Tensor) -> Tensor:
     """Return outer diag(scale) inner as a new float64 matrix."""
-    product = scale[:, None] * inner
+    product = scale[:, None] * inner.to_dense()
     return product if outer is None else outer.double() @ product

@@ -1,26 +1,24 @@
 """An arm of a comparison: a method, with any model, prior and candidate settings of its own."""
 
+import ast
 import copy
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pyrobnn.errors import SettingError
-from pyrobnn.inference.methods import METHODS, NAMED_METHODS, Method
+from pyrobnn.inference.method import METHODS, Method
+from pyrobnn.inference.methods import NAMED_METHODS
 from pyrobnn.settings import build, check_keys, declare, suggest
-from pyrobnn.study.carried import build_priors
-from pyrobnn.study.model import Model, read_model
+from pyrobnn.study.model import Model, hinting, read_model
 from pyrobnn.study.toml import construct, read_toml
+from pyrobnn.study.transfer_priors import build_priors
 
-# The prior that a method needs, by command-line name, as a [prior] table. A model that declares
-# no prior gets it; under a method that is not listed, it gets Isotropic.
-NEEDED_PRIORS: dict[str, Mapping[str, Any]] = {
-    "px-sghmc": {"type": "Expanded"},
-    "low-rank-vi": {"type": "LowRank"},
-}
+_CALL = re.compile(r"\w+\(.*\)")
 
 
 @dataclass(frozen=True)
@@ -69,31 +67,33 @@ class Arm:
 
     def candidates(self, model: Model) -> list[Candidate]:
         """List what to fit for `model`: one candidate, or one for each point of the grid."""
-        name = build(self.method, METHODS, "'method'").name
-        needed = NEEDED_PRIORS.get(self.name) or NEEDED_PRIORS.get(name)
-        prior = self.prior or model.prior or needed or {"type": "Isotropic"}
-        axes, found = dict(_axes(self.grid, ())), []
+        needed = build(self.method, METHODS, "'method'").default_prior
+        prior = self.prior or model.prior or needed
+        axes, candidates = dict(_axes(self.grid, ())), []
         for values in itertools.product(*axes.values()):
             tables = copy.deepcopy({"method": self.method, "prior": prior})
             for path, value in zip(axes, values, strict=True):
                 _assign(tables, path, value)
             where = f"the grid of {self.name!r}"
             build_priors(tables["prior"], where)
+            if model.pyro is not None and (self.prior or "prior" in self.grid):
+                raise SettingError(f"{self.name} has a prior, but a [pyro] model has its own.")
             method = build(tables["method"], METHODS, where)
             choice = ", ".join(f"{'.'.join(p)}={v}" for p, v in zip(axes, values, strict=True))
-            found.append(
-                Candidate(dataclasses.replace(model, prior=tables["prior"]), method, choice)
-            )
-        return found
+            whole = model if model.pyro else dataclasses.replace(model, prior=tables["prior"])
+            candidates.append(Candidate(whole, method, choice))
+        return candidates
 
 
+@hinting()
 def read_arm(entry: Any, folder: Path, where: str) -> Arm:
     """Read an arm's table, or a bare method: a name, a file relative to `folder`, or a table."""
     if not isinstance(entry, Mapping) or "type" in entry:
         entry = {"method": entry}
     table = dict(entry)
     if isinstance(table.get("method"), str):
-        table.setdefault("name", Path(table["method"]).stem)
+        if not _CALL.fullmatch(table["method"]):
+            table.setdefault("name", Path(table["method"]).stem)
         table["method"] = read_method(table["method"], folder)
     if "model" in table:
         table["model"] = read_model(table["model"], folder, f"'model' in {where}")
@@ -101,9 +101,18 @@ def read_arm(entry: Any, folder: Path, where: str) -> Arm:
 
 
 def read_method(entry: str, folder: Path) -> dict[str, Any]:
-    """Return the table of the method that `entry` names, or of the file that it names."""
+    """Return the table of a method that is given by name, as a call, or as a file."""
     if entry in NAMED_METHODS:
         return declare(NAMED_METHODS[entry])
+    if _CALL.fullmatch(entry):
+        try:
+            table = _declared(ast.parse(entry, mode="eval").body)
+        except (SyntaxError, ValueError):
+            raise SettingError(
+                f"{entry!r} must give plain values by name, as in SGHMC(num_samples=300)."
+            ) from None
+        build(table, METHODS, repr(entry))
+        return table
     path = folder / entry
     if path.suffix != ".toml" and not path.is_file():
         raise SettingError(
@@ -112,6 +121,13 @@ def read_method(entry: str, folder: Path) -> dict[str, Any]:
     table = read_toml(path)
     build(table, METHODS, str(path))
     return table
+
+
+def _declared(node: ast.expr) -> Any:
+    """Turn a call into its table. Nothing is run."""
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.args:
+        return ast.literal_eval(node)
+    return {"type": node.func.id} | {str(one.arg): _declared(one.value) for one in node.keywords}
 
 
 def _axes(grid: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[Any]]]:

@@ -1,5 +1,6 @@
 """Results on disk, each under a hash of everything that defines it."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable
@@ -13,12 +14,27 @@ from torch import Tensor
 from pyrobnn.errors import FormatError
 from pyrobnn.files import replacing
 from pyrobnn.settings import declare
+from pyrobnn.study.code import LOADED
+
+_LIBRARIES = ("pyrobnn", "torch", "pyro-ppl")
+_SOURCES = ("[!.]*.py", "[!.]*.html", "[!.]*.css")
 
 
 def key(*parts: Any) -> str:
-    """Hash settings, with the package's version. Order counts, as it does for prior patterns."""
-    text = json.dumps([metadata.version("pyrobnn"), declare(parts)])
+    """Hash settings, with the code that runs them. Order counts, as it does for prior patterns."""
+    text = json.dumps([_code(), LOADED.digest, declare(parts)])
     return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@functools.cache
+def _code() -> str:
+    """Hash the package's sources, since its version stays the same from commit to commit."""
+    package = Path(__file__).parent.parent
+    hashed = hashlib.sha256(json.dumps([metadata.version(name) for name in _LIBRARIES]).encode())
+    files = {f.relative_to(package).as_posix(): f for kind in _SOURCES for f in package.rglob(kind)}
+    for name in sorted(files):
+        hashed.update(json.dumps([name, files[name].read_text(encoding="utf-8")]).encode())
+    return hashed.hexdigest()
 
 
 def fingerprint(value: Any) -> str:

@@ -11,15 +11,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pyrobnn.data.columns import listing
-from pyrobnn.data.splits import Split
+from pyrobnn.data.tables.names import listing
 from pyrobnn.errors import PyroBNNError
+from pyrobnn.study.datasets import Split
 from pyrobnn.study.results import Results
 
 _SCORES = (
     *("nll", "rmse", "persistence_rmse", "crps", "coverage", "accuracy", "auroc", "brier", "ece"),
     *("parameters", "kl_weight", "seconds"),
 )
+_APART = {
+    "known_groups_": "On known groups, which have other rows in training",
+    "new_groups_": "On new groups, which have no row in training",
+    "one_step_": "One step ahead, knowing the earlier targets",
+}
 
 
 def say(text: str, *, result: bool = False) -> None:
@@ -75,6 +80,15 @@ def show_scores(
     Console(width=1000).print(shown)  # never cut a number short to fit the terminal
 
 
+def show_apart(table: pd.DataFrame, labels: Sequence[str]) -> None:
+    """Print the scores on known groups, on new ones and one step ahead, if `table` has them."""
+    for prefix, title in _APART.items():
+        columns = table.filter(regex=f"^{prefix}")
+        columns.columns = [name.removeprefix(prefix) for name in columns]
+        if columns.notna().to_numpy().any():
+            show_scores(title, table[list(labels)].join(columns), labels, ("rows", *_SCORES))
+
+
 def show_results(results: Results) -> None:
     """Print a study's summaries, a table for each data set."""
     for summary, test in ((results.summary, "rotation"), (results.ood_summary, "ood")):
@@ -83,6 +97,7 @@ def show_results(results: Results) -> None:
             labels = ["model", "method", *([test] if varies else []), "runs"]
             scores = [c for c in table if re.fullmatch("auroc_.*(?<!_se)", c)] or _SCORES
             show_scores(f"{name}: mean ± standard error", table, labels, scores)
+            show_apart(table, labels)
 
 
 def _figure(value: float, error: float) -> str:

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from pyrobnn.data.splits import Split
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.inference import fit, fit_progressive
-from pyrobnn.inference.methods import Method
+from pyrobnn.inference.method import Method
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior, load
 from pyrobnn.study import timm_net
 from pyrobnn.study.arms import Candidate
 from pyrobnn.study.cache import key, stored
-from pyrobnn.study.carried import carry, start_from
+from pyrobnn.study.datasets import Split
+from pyrobnn.study.model import load_declared
 from pyrobnn.study.sources import Source, permuted
+from pyrobnn.study.transfer_priors import start_from, with_earlier_priors
 
 _AUGMENTED_BATCH = 128  # for methods that set no batch size
 
@@ -34,10 +35,11 @@ class Fit:
         pretraining: The fit whose weights are taken as the mode.
         as_trained: Take a timm network's own weights and head as the mode, and its own
             predictions as the labels.
-        transfer: The fit on a source task, which gives the start and any carried priors.
+        transfer: The fit on a source task, which gives the start and any learned priors.
         task: The place in a sequence, which sets the order of the pixels.
         previous: The fit of the task before. It takes over from `transfer`, unless `progressive`.
         progressive: Add a column to `previous`.
+        row_hashes: Keep the rows' hashes in the file, as a certificate needs.
     """
 
     source: Source
@@ -52,15 +54,16 @@ class Fit:
     task: int = 0
     previous: "Fit | None" = None
     progressive: bool = False
+    row_hashes: bool = False
 
     @cached_property
     def key(self) -> str:
         """The hash that names its file."""
         model = self.candidate.model
-        parts = (model.net, model.prior, model.likelihood, self.candidate.method)
+        parts = (model.net, model.prior, model.likelihood, model.pyro, self.candidate.method)
         earlier = [each and each.key for each in (self.pretraining, self.transfer, self.previous)]
         order = self.task and (self.task, self.source.split)
-        flags = (self.use_valid, self.as_trained, self.progressive)
+        flags = (self.use_valid, self.as_trained, self.progressive, self.row_hashes)
         return key(self.source.fit_key, parts, self.seed, earlier, order, flags)
 
     def rows(self) -> Split:
@@ -81,7 +84,7 @@ class Fit:
         """Return the posterior, on the study's device."""
         path, model = self.file(), self.candidate.model
         if model.net["type"] != timm_net.TIMM:
-            return load(path, device=self.device)
+            return load_declared(path, self.device)
         return load(path, model.build(self.rows(), self.seed).network.module, device=self.device)
 
     def model(self) -> BNN:
@@ -92,7 +95,9 @@ class Fit:
         model = self.candidate.model.build(self.rows(), self.seed, weights)
         if earlier is None:
             return model
-        return carry(start_from(model, earlier, fresh_head=before is self.transfer), earlier)
+        return with_earlier_priors(
+            start_from(model, earlier, fresh_head=before is self.transfer), earlier
+        )
 
     @property
     def _checkpoint(self) -> Path:
@@ -124,7 +129,7 @@ class Fit:
                 checkpoint=self._checkpoint,
                 **options,
             )
-        posterior.save(path)
+        self.candidate.model.save(posterior, split, path, self.row_hashes)
 
 
 def with_steps(method: Any, steps: int, num_rows: int) -> Method:

@@ -7,7 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from pyrobnn.data.sheets import write_csv
+from pyrobnn.data.tables.reading.grids import write_csv
+from pyrobnn.diagnostics.scores.groups import score_groups
+from pyrobnn.posterior import Posterior
+from pyrobnn.study.datasets import Split
 
 _RUN = ["data", "model", "method", "split", "seed"]
 
@@ -76,6 +79,15 @@ class Results:
                 write_csv(table, out / f"{name}.csv")
             else:
                 (out / f"{name}.csv").unlink(missing_ok=True)
+
+
+def group_columns(post: Posterior, split: Split, **options: Any) -> dict[str, float]:
+    """Score known and new groups apart, as "known_groups_nll", "new_groups_nll" and so on."""
+    return {
+        f"{kind.replace(' ', '_')}_{name}": value
+        for kind, scores in score_groups(post, split.test, split.train, **options).items()
+        for name, value in scores.items()
+    }
 
 
 def summarize(table: pd.DataFrame, test: str) -> pd.DataFrame:

@@ -8,32 +8,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from pyrobnn import diagnostics, ranks
-from pyrobnn.data.named import data_folder
-from pyrobnn.data.splits import Split, load_split
+from pyrobnn import diagnostics, distributed
+from pyrobnn.diagnostics.held_out import recall
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.files import replacing
-from pyrobnn.inference.methods import METHODS, VI, Laplace
-from pyrobnn.inference.parallel import finishing
-from pyrobnn.inference.progressive import column_method
-from pyrobnn.network.functional import check_device
-from pyrobnn.settings import build, check_count
+from pyrobnn.files import check_writable, replacing
+from pyrobnn.inference.method import METHODS
+from pyrobnn.inference.runtime.workers import finishing
+from pyrobnn.network.switches import check_device
+from pyrobnn.settings import Count, build, check
 from pyrobnn.study import console
 from pyrobnn.study.arms import Arm
 from pyrobnn.study.cache import key, stored
-from pyrobnn.study.carried import Learned
-from pyrobnn.study.cells import Run
-from pyrobnn.study.declared import Study
+from pyrobnn.study.code import LOADED, own_code
+from pyrobnn.study.datasets import Split, load_split
+from pyrobnn.study.datasets.named import data_folder
 from pyrobnn.study.fits import Fit, with_steps
 from pyrobnn.study.model import Model
 from pyrobnn.study.results import Results
+from pyrobnn.study.runs import Run
 from pyrobnn.study.sources import Source
+from pyrobnn.study.study_file import Study
+from pyrobnn.study.transfer_priors import Learned
 
 Cell: TypeAlias = tuple[Run, Arm]
 Job: TypeAlias = tuple[str, Callable[[], Any]]  # a title for messages, and the work
 
 
-@ranks.sharing(True)
+@distributed.sharing(True)
 def run_study(
     study: Study,
     out: str | os.PathLike[str],
@@ -51,14 +52,14 @@ def run_study(
         workers: The number of processes that share the cells.
         device: Where to fit.
     """
-    check_count("workers", workers)
+    check("workers", workers, Count)
     check_device(device)
-    device = ranks.own_device(device)
+    device = distributed.local_device(device)
     out = Path(out).resolve()
     cells, swept = _plan(study, data_folder(data), out / "cache", device)
-    out.mkdir(parents=True, exist_ok=True)
+    check_writable(out / "results.csv", out / "summary.csv", out / "cache" / "probe")
     todo = [(run, arm) for run, arm in cells if not run.score_file(arm).exists()]
-    ranks.gathered(None)  # no rank may finish a cell before all have seen which are left
+    distributed.all_gather(None)  # no rank may finish a cell before all have seen which are left
     console.say(f"{study.name}: {len(cells)} cells, of which {len(cells) - len(todo)} are done.")
 
     failures: list[str] = []
@@ -72,9 +73,9 @@ def run_study(
     attempt([(_stage_title(fit, "first task"), fit.file) for fit in _common_first_tasks(todo)])
     attempt([(f"{_title(run)}, {arm.name}", partial(run.score, arm)) for run, arm in todo])
     cells = [(run, arm) for run, arm in cells if run.score_file(arm).exists()]
-    found = [({**run.labels, "method": arm.name}, run.score(arm)) for run, arm in cells]
-    results = Results.collect(found, failures)
-    if not ranks.own():
+    scored = [({**run.labels, "method": arm.name}, run.score(arm)) for run, arm in cells]
+    results = Results.collect(scored, failures)
+    if not distributed.rank():
         results.save(out)
 
     swept = [run for run in swept if run.pretraining.key not in broken]
@@ -118,18 +119,24 @@ def _check(study: Study, model: Model, arm: Arm, split: Split) -> None:
     if split.task == "regression" and (study.certificate or study.choose_by == "accuracy"):
         raise IncompatibleError("Certificates and accuracy are for classification.")
     for candidate in arm.candidates(model):
-        method = column_method(candidate.method) if arm.progressive else candidate.method
+        method = candidate.method.for_column() if arm.progressive else candidate.method
         if study.steps:
             method = with_steps(method, study.steps, len(split.train[1]))
         built = candidate.model.build(split, 0)
+        if candidate.model.pyro is not None:  # `fit` checks the rest, once it has traced it
+            if arm.pretrained or study.transfer or study.permutations or study.sweep:
+                raise IncompatibleError(
+                    "A [pyro] model cannot be pretrained, swept or transferred."
+                )
+            continue
         method.check(built)
-        if study.certificate and not isinstance(method, Laplace | VI):
+        if study.certificate and not method.has_density:
             raise IncompatibleError("A certificate needs a posterior from Laplace or VI.")
         if any(isinstance(prior, Learned) for prior in built.plan.values()):
-            givers = [method.name] if study.permutations and not arm.progressive else []
+            givers = [method] if study.permutations and not arm.progressive else []
             if study.transfer and arm.transfer:
-                givers.append(build(study.transfer.method, METHODS, "[transfer]").name)
-            if others := set(givers) - {Laplace.name, "vi"}:
+                givers.append(build(study.transfer.method, METHODS, "[transfer]"))
+            if others := [giver.name for giver in givers if not giver.has_density]:
                 raise IncompatibleError(
                     f"A Learned prior comes from Laplace or VI, but the earlier task is fitted by "
                     f"{others.pop()}. Change that method, or use Centered."
@@ -159,8 +166,8 @@ def _title(run: Run) -> str:
 def _attempt_all(jobs: Sequence[Job], workers: int, failures: list[str]) -> list[Any]:
     """Do the jobs and return their values; one that fails gives None and joins `failures`."""
     values: list[Any] = [None] * len(jobs)
-    ranks.gathered(None)  # all that came before, such as deleting old reports, is done
-    attempts = [partial(_attempt, work) for _, work in jobs]
+    distributed.all_gather(None)  # all that came before, such as deleting old reports, is done
+    attempts = [partial(_attempt, work, LOADED.path) for _, work in jobs]
     for count, (at, (values[at], error)) in enumerate(finishing(attempts, workers), 1):
         title = jobs[at][0]
         console.say(f"[{count}/{len(jobs)}] {title}" + (f" failed: {error}" if error else ""))
@@ -169,9 +176,10 @@ def _attempt_all(jobs: Sequence[Job], workers: int, failures: list[str]) -> list
     return values
 
 
-def _attempt(work: Callable[[], Any]) -> tuple[Any, str]:
+def _attempt(work: Callable[[], Any], code: Path | None) -> tuple[Any, str]:
     try:
-        return work(), ""
+        with own_code(code):  # a worker has not run it yet
+            return work(), ""
     except Exception as error:  # one cell's fault, of any kind, must not cost the others
         return None, console.explain(error)
 
@@ -189,13 +197,13 @@ def _write_ups(
         shown = [(r, a) for r, a in cells if (r.source.data.name, r.source.split, r.seed) == first]
         for model in study.models:
             path = out / data.name / model.name / "report.html"
-            if not ranks.own():
-                path.unlink(missing_ok=True)
             arms = [(run, arm) for run, arm in shown if arm.model or run.model is model]
             files = [file for run, file in swept if run.model is model]
             if arms and study.report and not study.permutations:
                 title = f"{study.name}: {model.name} on {data.name}"
                 yield str(path), partial(_report, arms, files, title, path)
+            elif not distributed.rank():
+                path.unlink(missing_ok=True)
 
 
 def _merged(files: Sequence[Path]) -> Any:
@@ -225,8 +233,11 @@ def _report(cells: list[Cell], sweeps: list[Path], title: str, path: Path) -> No
     def write(scratch: Path) -> None:
         split, angles = first.rows(), first.study.angles
         certified = cells if first.study.certificate else []
+        posts = {arm.name: run.posterior(arm) for run, arm in cells}
+        for post in posts.values() if split.valid else ():
+            recall(post, split.valid)
         diagnostics.report(
-            {arm.name: run.posterior(arm) for run, arm in cells},
+            posts,
             split.test,
             scratch,
             train=split.train,
@@ -241,6 +252,10 @@ def _report(cells: list[Cell], sweeps: list[Path], title: str, path: Path) -> No
 
     contents = [(arm.name, run.score_file(arm).name) for run, arm in cells]
     name = key(title, notes, contents, [file.name for file in sweeps])
-    cached = stored(first.cache / "reports" / f"{name}.html", write)
+    try:
+        cached = stored(first.cache / "reports" / f"{name}.html", write)
+    except Exception:
+        path.unlink(missing_ok=True)  # it would pass for this study's
+        raise
     with replacing(path) as scratch:
         shutil.copyfile(cached, scratch)

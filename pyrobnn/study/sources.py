@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pyrobnn import seeds
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import Pair, Split, load_split
 from pyrobnn.study import timm_net
 from pyrobnn.study.cache import fingerprint, key, stored
+from pyrobnn.study.datasets import Data, Pair, Split, load_split
 from pyrobnn.study.model import Model
 
 

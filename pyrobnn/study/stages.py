@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pyrobnn.data.declared import Data
 from pyrobnn.errors import SettingError
-from pyrobnn.inference.methods import MAP, METHODS, Laplace
+from pyrobnn.inference.laplace.structure import Structure
+from pyrobnn.inference.method import METHODS
 from pyrobnn.models.declared import build_priors
-from pyrobnn.settings import build, check_count, check_fields, check_positive, check_share
+from pyrobnn.posterior.predictions.links import Link
+from pyrobnn.settings import Count, Positive, Share, build
+from pyrobnn.study.datasets import Data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class Pretrain:
     prior: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(build(self.method, METHODS, "'method'"), MAP):
+        if not build(self.method, METHODS, "'method'").is_point_estimate:
             raise SettingError(f"The method must be MAP, not {self.method['type']}.")
         if self.prior is not None:
             build_priors(self.prior, "'prior'")
@@ -34,20 +36,14 @@ class Pretrain:
 class Sweep:
     """The `[sweep]` table: last-layer Laplace on the pretrained networks, at every combination."""
 
-    prior_precision: Sequence[float] = ()
-    structure: Sequence[str] = ()
-    link: Sequence[str] = ()
-    likelihood_temperature: Sequence[float] = ()
+    prior_precision: Sequence[Positive] = ()
+    structure: Sequence[Structure] = ()
+    link: Sequence[Link] = ()
+    likelihood_temperature: Sequence[Positive] = ()
 
     def __post_init__(self) -> None:
         if not self.grid:
             raise SettingError("List some values, as in prior_precision = [1, 10].")
-        for name, values in self.grid.items():
-            for value in values:
-                if name == "prior_precision":
-                    check_positive(name, value)
-                else:
-                    Laplace(**{name: value})
 
     @property
     def grid(self) -> dict[str, list[Any]]:
@@ -91,11 +87,7 @@ class Certify:
             the study. Raise it to count those of earlier versions of the file.
     """
 
-    confidence: float = 0.95
-    num_samples: int = 1000
-    tried: int = 1
+    confidence: Share = 0.95
+    num_samples: Count = 1000
+    tried: Count = 1
     vouch: bool = False
-
-    def __post_init__(self) -> None:
-        check_fields(self, check_count, "num_samples", "tried")
-        check_share("confidence", self.confidence)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from pyrobnn.curvature import DiagonalHessian, Linearization, SoftmaxHessian, compute_curvature
-from pyrobnn.data.inputs import num_rows, take
+from pyrobnn.data.inputs.arguments import num_rows, take
 from pyrobnn.network import Network, find_blocks
 from tests import zoo
 

@@ -11,7 +11,7 @@ from pyrobnn.curvature import (
     memory_needed,
     restore_curvature,
 )
-from pyrobnn.curvature.patches import Patches
+from pyrobnn.curvature.autodiff.patches import Patches
 from pyrobnn.errors import DataError, DivergenceError, FormatError, SettingError
 from pyrobnn.network import find_blocks
 from tests import zoo

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from pyrobnn.data.rows import digest
+from pyrobnn.data.rows.rows import digest
 from pyrobnn.models import BNN, Categorical, Gaussian, Isotropic
 from pyrobnn.posterior import DrawsPosterior, Record
 

@@ -3,8 +3,9 @@ import pytest
 import torch
 from scipy import optimize, stats
 
-from pyrobnn.diagnostics import adapter, compare
-from pyrobnn.diagnostics.loo import influence, loo
+from pyrobnn.diagnostics import compare
+from pyrobnn.diagnostics.chains.loo import influence, loo
+from pyrobnn.diagnostics.comparison import _stack
 from pyrobnn.errors import IncompatibleError, PyroBNNWarning, SettingError
 from tests.diagnostics import linear
 
@@ -92,7 +93,11 @@ def test_stacking_finds_the_best_mixture_despite_a_row_that_underflows():
         bounds=(0, 1),
     )
     with_outlier = {name: np.append(values, -5000) for name, values in scores.items()}
-    assert adapter.compare(with_outlier).weight["a"] == pytest.approx(best.x, abs=0.005)
+    table = _stack(with_outlier)
+    assert table.weight["a"] == pytest.approx(best.x, abs=1e-4)
+    gaps = scores["b"] - scores["a"]
+    assert table.elpd_diff.max() == pytest.approx(abs(gaps.sum()))
+    assert table.dse.max() == pytest.approx(301**0.5 * np.append(gaps, 0).std())
 
 
 def test_pareto_k_looks_at_the_right_tail():

@@ -10,15 +10,18 @@ import torch
 from torch import nn
 
 import pyrobnn as pb
-from pyrobnn.diagnostics import compare, evaluate, report, to_arviz, verdict
-from pyrobnn.diagnostics.adapter import arviz
-from pyrobnn.diagnostics.calibration import Miscalibration
+from pyrobnn.arviz_compat import arviz
+from pyrobnn.diagnostics import compare, evaluate, report, to_arviz
 from pyrobnn.diagnostics.comparison import assess
+from pyrobnn.diagnostics.reporting import verdict
+from pyrobnn.diagnostics.scores.calibration import Miscalibration
 from tests.diagnostics import linear
 from tests.diagnostics.pages import Page
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Estimated shape parameter", "ignore::pyrobnn.PyroBNNWarning"
+    "ignore:Estimated shape parameter",
+    # These chains have a warm-up of five steps.
+    "ignore:The chains ran at a kinetic temperature",
 )
 
 TRAIN, TEST = linear.regression_rows(20, 0), linear.regression_rows(140, 1)
@@ -47,7 +50,7 @@ def test_every_method_goes_to_arviz_unscaled(posts, name):
     for group in ("posterior_predictive", "observed_data", "sample_stats"):
         assert len(result[group].data_vars)
     draws = result.posterior
-    rows, noise = draws["probe_row"].values, draws["noise_scale"].values
+    rows, noise = draws["prediction"].probe_row, draws["noise_scale"].values
     z = (TEST[1].numpy()[rows] - draws["prediction"].values) / noise
     expected = -(z**2) / 2 - np.log(noise * np.sqrt(2 * np.pi))
     np.testing.assert_allclose(result.log_likelihood["y"][..., rows], expected, 1e-7, 1e-7)
@@ -66,7 +69,13 @@ def test_every_remedy_names_real_arguments(posts):
             faulty = dataclasses.replace(entry, miscalibration=failed, convergence=chains)
             remedies |= {finding.remedy for finding in verdict.findings([faulty])}
     calls = {code for remedy in remedies for code in re.findall("`([A-Z].*?)`", remedy)}
-    assert len(calls) > 15
+    assert {call.partition("(")[0] for call in calls} >= {
+        "Ensemble",
+        "MAP",
+        "MCLMC",
+        "NUTS",
+        "SGHMC",
+    }
     for call in calls:
         method = eval(call.replace("...", "1"), {name: getattr(pb, name) for name in pb.__all__})
         assert isinstance(method, pb.inference.methods.Method | pb.Isotropic)

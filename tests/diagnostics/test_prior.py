@@ -4,10 +4,8 @@ import torch
 from torch import nn
 
 import pyrobnn as pb
-from pyrobnn.diagnostics.prior import check_prior
+from pyrobnn.diagnostics.prior_check import check_prior
 from tests import problems
-
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 
 
 def test_a_linear_prior_gives_its_closed_form_across_chunks_of_rows():
@@ -37,7 +35,9 @@ def test_default_priors_suit_standard_data(name):
 def test_a_prior_at_odds_with_the_data_is_called_out():
     x, y = problems.regression(50)
     model, far = pb.BNN(problems.small_net(), likelihood=pb.Gaussian()), (x, 500 + y)
-    assert "mean is 500" in check_prior(model, far).warnings[0]
+    assert check_prior(model, far).warnings == ()
+    given = pb.BNN(problems.small_net(), pb.Isotropic(1.0), likelihood=pb.Gaussian(1.0))
+    assert "mean is 500" in check_prior(given, far).warnings[0]
     preprocessing = pb.Preprocessing.learn(*far, "regression")
     check = check_prior(model, far, preprocessing=preprocessing)
     assert check.warnings == ()

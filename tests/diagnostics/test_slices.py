@@ -6,9 +6,9 @@ from torch import nn
 
 import pyrobnn as pb
 from pyrobnn.diagnostics import report
-from pyrobnn.diagnostics.scores import Scores, score
-from pyrobnn.diagnostics.selective import Errors
-from pyrobnn.diagnostics.slicing import input_slices, rank_slices, worst_slices
+from pyrobnn.diagnostics.scores.evaluation import Scores, score
+from pyrobnn.diagnostics.scores.selective import Errors
+from pyrobnn.diagnostics.slices import input_slices, rank_slices, worst_slices
 from pyrobnn.posterior import DrawsPosterior
 from tests.diagnostics import linear
 from tests.diagnostics.pages import Page

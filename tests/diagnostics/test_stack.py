@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,14 +5,14 @@ import torch
 from scipy import integrate, optimize, stats
 
 import pyrobnn as pb
-from pyrobnn.diagnostics.conformal import conformalize
-from pyrobnn.diagnostics.stacking import best_shares, stack
-from pyrobnn.posterior.stacked import StackedPosterior
+from pyrobnn.diagnostics.guarantees.conformal import conformalize
+from pyrobnn.diagnostics.stacking import stack
+from pyrobnn.posterior.forms.stacked import StackedPosterior
+from pyrobnn.posterior.shares import best_shares
 from tests import problems
 from tests.diagnostics import linear
 from tests.diagnostics.pages import Page
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 TRAIN, HELD = linear.regression_rows(30, 0), linear.regression_rows(60, 1)
 
 
@@ -86,6 +84,7 @@ def test_classifiers_mix_by_their_shares():
 def test_unlike_members_save_load_and_get_a_report(tmp_path):
     x, y = problems.regression(90)
     x, y = pd.DataFrame(x.numpy(), columns=list("abc")), pd.Series(100 + 10 * y.numpy())
+    y[30] += 200  # which only the member with heavy tails explains, so that both get a share
     own, train = problems.small_net(inputs=2).double(), (x[:30], y[:30])
     members = {
         "laplace": (pb.MLP(3, 1, hidden=[4]), pb.Isotropic(), pb.Gaussian(), "abc"),
@@ -126,20 +125,3 @@ def test_what_cannot_be_stacked_is_refused():
         stack({"a": level(0), "b": counts}, (HELD[0], torch.ones(60)))
     with pytest.warns(pb.PyroBNNWarning, match="5 rows are few"):
         stack({"a": level(0), "b": level(1)}, (HELD[0][:5], HELD[1][:5]))
-
-
-def test_training_rows_are_noticed_among_others_but_recurring_inputs_are_not():
-    x, y = problems.regression(300)
-    model, method = pb.BNN(problems.small_net(), likelihood=pb.Gaussian(1.0)), pb.MAP(epochs=1)
-    post = pb.fit(model, (x[:150], y[:150]), method, valid=(x[150:200], y[150:200]))
-    for rows, count in ((slice(20, 60), 40), (slice(160, 260), 40)):
-        with pytest.warns(pb.PyroBNNWarning, match=f"{count} of these .* inputs that 'a' was"):
-            stack({"a": post}, (x[rows], y[rows]))
-    stacked = stack({"a": post}, (x[200:], y[200:]))
-    with pytest.warns(pb.PyroBNNWarning, match="50 of these 50 rows"):
-        conformalize(stacked, (x[250:], y[250:]))
-    for coarse in (x.sign(), x.round(), (3 * x).round()):
-        post = pb.fit(model, (coarse[:150], y[:150]), method)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            stack({"a": post}, (coarse[150:], y[150:]))

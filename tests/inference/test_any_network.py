@@ -15,16 +15,16 @@ from tests import compatibility
 from tests.compatibility import METHODS, PAGE, TABLES
 from tests.problems import summary
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 
-
+# The runs are a few steps long.
+@pytest.mark.filterwarnings("ignore:A chain hardly moved", "ignore:The members ended as one")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("table", "row"), [(t, row) for t, rows in TABLES.items() for row in rows])
 def test_a_cell_fits_predicts_and_reloads_or_is_refused(table, row, method, tmp_path, monkeypatch):
     case = compatibility.case(table, row)
     (x, y), model, refusal = case.data, case.model(method), case.refusal(method)
     if refusal:
-        monkeypatch.setattr(type(METHODS[method]), "run", None)
+        monkeypatch.setattr(type(METHODS[method]), "infer", None)
         with pytest.raises(pb.IncompatibleError) as caught:
             pb.fit(model, case.data, METHODS[method])
         assert str(caught.value) == refusal

@@ -8,13 +8,11 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import pyrobnn as pb
-from pyrobnn.diagnostics.adapter import arviz
+from pyrobnn.arviz_compat import arviz
 from tests.compatibility import METHODS, NEEDED_PRIORS
 from tests.problems import regression, small_net, summary
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Estimated shape parameter", "ignore::pyrobnn.PyroBNNWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 
 
 def test_two_models_with_the_same_names_do_not_meet():
@@ -36,7 +34,7 @@ def test_two_models_with_the_same_names_do_not_meet():
     [
         ("diffusion", {}),
         ("swag", {}),
-        ("px-sghmc", {"batch_size": 5, "temperature": 0.1}),
+        ("px-sghmc", {"batch_size": 5, "temperature": 0.1, "step_size": None}),
         ("low-rank-vi", {"batch_size": 5, "kl_weight": 0.1}),
     ],
 )

@@ -27,8 +27,6 @@ from tests.problems import (
     weight_and_bias,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
-
 PRIORS = {
     "all": pb.Isotropic(),
     "last layer": pb.LastLayer(),
@@ -102,7 +100,7 @@ def _first_row(post):
 
 @pytest.fixture
 def quick_stage(monkeypatch):
-    monkeypatch.setattr("pyrobnn.inference.methods.map._STEPS", 20)
+    monkeypatch.setattr("pyrobnn.inference.training.map._STEPS", 20)
 
 
 @pytest.mark.parametrize("method", ["map", "sghmc", "vi", "ensemble"])
@@ -204,6 +202,7 @@ def test_an_ensemble_of_laplace_posteriors_mixes_their_densities():
         pb.fit(post.model, (x, y), pb.Ensemble(), pretrained=True)
 
 
+@pytest.mark.filterwarnings("ignore:The noise was estimated on rows")
 def test_map_keeps_an_honest_noise_where_the_mode_would_overfit():
     x, y = torch.randn(1100, 10), torch.randn(1100)
     model = pb.BNN(pb.MLP(10, 1), likelihood=pb.Gaussian())
@@ -225,13 +224,16 @@ def test_pretrained_trains_nothing():
 
 
 def test_a_frozen_body_runs_once_however_long_the_head_trains():
-    rows = []
-    net = small_net()
-    net[0].register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
-    pb.fit(
-        pb.BNN(net, PRIORS["frozen body"], likelihood=pb.Gaussian()), regression(100), QUICK["vi"]
-    )
-    assert 100 <= sum(rows) < 130
+    def rows_through_the_body(count, epochs):
+        rows, net = [], small_net()
+        net[0].register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+        model = pb.BNN(net, PRIORS["frozen body"], likelihood=pb.Gaussian())
+        pb.fit(model, regression(count), pb.VI(epochs=epochs))
+        return sum(rows)
+
+    few = rows_through_the_body(100, 2)  # the checks of the network take some rows too
+    assert rows_through_the_body(100, 50) == few
+    assert rows_through_the_body(300, 2) == few + 200
 
 
 def test_tuple_and_dict_inputs_and_whole_numbers():
@@ -300,10 +302,10 @@ def with_value(tensor, row, value):
         ("categorical", lambda x, y: (x, with_value(y.float(), 2, 0.5)), r"label 0\.5 in row 2"),
         (
             "categorical",
-            lambda x, y: (x, nn.functional.one_hot(y)),
-            r"\(N,\), but y has shape \(N, 3\)",
+            lambda x, y: (x, nn.functional.one_hot(y, 4)),
+            r"\(N,\), but y has shape \(N, 4\)",
         ),
-        ("bernoulli", lambda x, y: (x, with_value(y, 0, -1)), "label -1 in row 0"),
+        ("bernoulli", lambda x, y: (x, with_value(y, 0, -1)), "value -1 in row 0"),
     ],
 )
 def test_bad_data_are_named_before_training(name, spoil, message):
@@ -332,12 +334,3 @@ def test_bad_inputs_and_settings_are_named():
         pb.fit(
             pb.BNN(small_net(), likelihood=pb.Gaussian()), regression(), pb.MAP(lr=1e6, epochs=50)
         )
-
-
-def test_doubtful_set_ups_warn():
-    x, y = regression()
-    with pytest.warns(pb.PyroBNNWarning, match="y is of size"):
-        pb.fit(pb.BNN(small_net(), likelihood=pb.Gaussian()), (x, 1000 * y), QUICK["map"])
-    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    with pytest.warns(pb.PyroBNNWarning, match="untrained statistics"):
-        pb.fit(pb.BNN(net, likelihood=pb.Gaussian()), (x, y), QUICK["vi"])

@@ -12,12 +12,10 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 import pyrobnn as pb
-from pyrobnn.diagnostics.scores import score
+from pyrobnn.diagnostics.scores.evaluation import score
 from tests.likelihoods import NegativeBinomial, case, counts
 from tests.problems import QUICK, regression, small_net, summary
 from tests.zoo import Wired
-
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
 
 MODE = pb.MAP(epochs=150, lr=0.1)
 METHODS = {
@@ -194,7 +192,7 @@ def test_a_subclass_that_keeps_its_parents_gradient_is_refused():
         pb.fit(pb.BNN(nn.Linear(3, 3), likelihood=Softened()), data, pb.MAP(epochs=1))
 
 
-def test_a_grid_too_coarse_for_the_noise_says_so_and_can_be_refined():
+def test_a_grid_too_coarse_for_the_noise_is_refined():
     from scipy import stats
 
     net, x = torch.nn.Linear(1, 1).double(), torch.tensor([[0.0], [1.0]]).double()
@@ -202,9 +200,6 @@ def test_a_grid_too_coarse_for_the_noise_says_so_and_can_be_refined():
     model = pb.BNN(net, pb.Isotropic(1.0), likelihood=pb.Poisson())
     y = torch.tensor([8103.0, 8103.0]).double()
     post = pb.fit(model, (x[:1], y[:1]), pb.Laplace(), pretrained=True)
-    with pytest.warns(pb.PyroBNNWarning, match="num_samples=") as caught:
-        post.predict(x)
-    fine = post.predict(x, num_samples=int(str(caught[0].message).split("=")[1].rstrip(".")))
     # The count pins the log rate down, so its mass is the log rate's density over the count.
     expected = stats.norm.logpdf(0) - torch.log(y[1])
-    assert float(fine.log_prob(y)[1]) == pytest.approx(float(expected), abs=0.01)
+    assert float(post.predict(x).log_prob(y)[1]) == pytest.approx(float(expected), abs=0.01)

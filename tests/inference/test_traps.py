@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import pyrobnn as pb
-from tests.problems import QUICK, classification, regression, small_net
+from tests.problems import QUICK, regression, small_net
 from tests.zoo import Wired
 
 
@@ -86,12 +86,6 @@ def test_each_column_of_a_network_gets_its_own_noise():
 def test_an_ensemble_of_one_mode_warns():
     with pytest.warns(pb.PyroBNNWarning, match="ended as one network"):
         fit(nn.Linear(3, 1), regression(100), pb.Ensemble(method=pb.MAP(epochs=600), size=2))
-
-
-def test_a_network_that_returns_probabilities_warns():
-    net = nn.Sequential(small_net(3), nn.Softmax(1))
-    with pytest.warns(pb.PyroBNNWarning, match="takes logits"):
-        fit(net, classification(), QUICK["map"], None, pb.Categorical())
 
 
 def test_members_keep_their_own_batch_statistics_through_init():

@@ -12,8 +12,6 @@ from torch.nn import functional as F
 import pyrobnn as pb
 from tests.problems import QUICK, classification, small_net, summary
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyrobnn.PyroBNNWarning")
-
 WEIGHTS = torch.tensor([0.5, 3.0, 1.0]).double()
 
 

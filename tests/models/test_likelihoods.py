@@ -109,7 +109,6 @@ def test_a_likelihood_that_would_fail_later_is_refused_first():
     site = pb.Site("width", (), dist.Normal(0, 1))
     faults = {
         "dataclass": Undeclared(),
-        "built-in": own(lambda f: dist.Normal(f, 1), name="Poisson"),
         "not its distribution's": Inherited(),
         "drop `to_event`": own(lambda f: dist.Normal(f, 1).to_event(1)),
         "keep the output's axes": own(lambda f: dist.Normal(f[..., 0], 1)),

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import pyrobnn as pb
 from pyrobnn.models.declared import build_priors
 from pyrobnn.settings import declare
-from tests.inference.test_targets import generators, targets, value_and_gradient
+from tests.inference.targets.test_targets import generators, targets, value_and_gradient
 from tests.problems import QUICK, fit_save_load_and_go_on, regression, small_net
 
 MIXTURE = pb.ScaleMixture(1.5, 0.3, spike_share=0.3)
@@ -128,11 +128,11 @@ def test_linear_and_embedding_layers_never_form_their_weight():
     assert counter.get_total_flops() == through
     post = pb.fit(bnn(net, pb.LowRank(3)), (tokens, y), pb.VI(epochs=1), progress=False)
     totals = []
-    for count in (1, 3):
+    for count in (1, 1, 3):  # the first call also probes the network
         with FlopCounterMode(display=False) as counter:
             post.predict(tokens, num_samples=count)
         totals.append(counter.get_total_flops())
-    assert totals[1] - totals[0] == 2 * through < formed
+    assert totals[2] - totals[1] == 2 * through < formed
 
 
 def test_small_layers_stay_dense_unless_they_are_named():
@@ -230,7 +230,6 @@ def test_the_mixture_is_pyros_and_stays_finite_far_from_the_spike():
     assert draws.var() == pytest.approx(entry.variance.item(), rel=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:.*trajectories diverged")
 @pytest.mark.parametrize(
     ("prior", "method"),
     [
@@ -241,7 +240,7 @@ def test_the_mixture_is_pyros_and_stays_finite_far_from_the_spike():
     ],
 )
 def test_fit_save_load_and_go_on(prior, method, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyrobnn.inference.methods.nuts._APPROACH_STEPS", 5)
+    monkeypatch.setattr("pyrobnn.inference.mcmc.nuts._APPROACH_STEPS", 5)
     post, loaded = fit_save_load_and_go_on(PRIORS[prior], QUICK[method], tmp_path / "post")
     assert str(loaded.model) == str(post.model)
 
@@ -285,7 +284,7 @@ def test_the_table_rebuilds_the_prior(prior):
         (lambda: pb.LowRank(energy=90), "at most 1"),
         (lambda: pb.LowRank(2, energy=0.9), "not both"),
         (lambda: pb.LowRank(2, start="SVD"), "'svd'"),
-        (lambda: pb.LowRank(2, fallback="no"), "True or False"),
+        (lambda: pb.LowRank(2, fallback="no"), "true or false"),
         (lambda: pb.LowRank(2, entries=pb.Expanded()), "entries"),
         (lambda: pb.RankOne(0.1), "entries"),
         (lambda: pb.ScaleMixture(0.001), "must not pass"),

@@ -53,8 +53,8 @@ def test_resnet18_is_torchvisions():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: MLP(3, 1, hidden=50), "list the widths"),
-        (lambda: MLP(3, 1, hidden=[0]), "width in hidden"),
+        (lambda: MLP(3, 1, hidden=50), "hidden must be a list"),
+        (lambda: MLP(3, 1, hidden=[0]), "Each entry of hidden"),
         (lambda: MLP(3, 1, activation="tahn"), "'tanh'"),
         (lambda: LeNet(image_size=8), "padding to at least 4"),
     ],

@@ -10,7 +10,7 @@ from torch import nn
 import pyrobnn as pb
 from pyrobnn.models.declared import build_priors
 from pyrobnn.settings import declare
-from tests.inference.test_targets import generators, targets, value_and_gradient
+from tests.inference.targets.test_targets import generators, targets, value_and_gradient
 from tests.problems import (
     QUICK,
     X,
@@ -59,11 +59,10 @@ def test_the_direct_target_is_the_traced_one(name, prior, activation):
         torch.testing.assert_close(stream.potential(), values[:chains])
 
 
-@pytest.mark.filterwarnings("ignore:.*trajectories diverged")
 @pytest.mark.parametrize("method", ["map", "vi", "nuts", "sghmc"])
 @pytest.mark.parametrize("prior", ["expanded", "hierarchical", "positive", "mixture"])
 def test_fit_save_load_and_go_on(prior, method, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyrobnn.inference.methods.nuts._APPROACH_STEPS", 5)
+    monkeypatch.setattr("pyrobnn.inference.mcmc.nuts._APPROACH_STEPS", 5)
     _, loaded = fit_save_load_and_go_on(PRIORS[prior], QUICK[method], tmp_path / "post")
     small_net().load_state_dict(loaded.weights(1)[0])
 

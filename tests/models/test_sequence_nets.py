@@ -4,12 +4,11 @@ import pytest
 import torch
 
 import pyrobnn as pb
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import load_split
 from pyrobnn.errors import DataError, IncompatibleError, SettingError
 from pyrobnn.models.nets import LSTMForecaster, TransformerClassifier
 from pyrobnn.network import Network
 from pyrobnn.network.initialization import fresh_weights
+from pyrobnn.study.datasets import Data, load_split
 from pyrobnn.study.model import Model
 
 

@@ -67,5 +67,10 @@ def test_unusable_networks_are_refused():
         Network(nn.Tanh())
     with pytest.raises(IncompatibleError, match="lazy"):
         Network(nn.LazyLinear(2))
-    with pytest.raises(IncompatibleError, match="tuple"):
-        Network(nn.LSTM(2, 2))({}, torch.zeros(3, 1, 2))
+    with pytest.raises(IncompatibleError, match="dict"):
+        Network(zoo.Wired(lambda m, x: {"a": m.a(x)}, a=nn.Linear(2, 2)))({}, torch.zeros(3, 2))
+
+
+def test_a_tuple_stands_for_its_first_entry():
+    net, x = nn.LSTM(2, 2, batch_first=True), torch.randn(3, 1, 2)
+    torch.testing.assert_close(Network(net)({}, x), net(x)[0])

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import load_split
+import pyrobnn as pb
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.study import arms, read_study
+from pyrobnn.study.datasets import Data, load_split
 from pyrobnn.study.model import Model, read_model
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -89,7 +89,7 @@ def test_a_grid_is_the_product_of_its_lists(read):
 
 def test_a_model_with_no_prior_gets_the_one_its_method_needs(read, monkeypatch):
     needed, own = {"type": "LastLayer"}, {"type": "Point"}
-    monkeypatch.setitem(arms.NEEDED_PRIORS, "map", needed)
+    monkeypatch.setattr(pb.MAP, "default_prior", needed)
     (arm,) = read(SMALL).methods
     assert arm.candidates(Model())[0].model.prior == needed
     assert arm.candidates(Model(prior=own))[0].model.prior == own

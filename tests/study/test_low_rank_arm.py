@@ -1,9 +1,8 @@
 from pathlib import Path
 
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import load_split
 from pyrobnn.models import LowRank
 from pyrobnn.study.arms import read_arm
+from pyrobnn.study.datasets import Data, load_split
 from pyrobnn.study.model import Model
 
 

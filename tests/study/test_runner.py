@@ -8,12 +8,12 @@ import torch
 import xarray as xr
 
 from pyrobnn import diagnostics
-from pyrobnn.data.splits import load_split
 from pyrobnn.errors import DivergenceError, IncompatibleError
 from pyrobnn.inference import fit
-from pyrobnn.inference.methods import MAP
+from pyrobnn.inference.training.map import MAP
 from pyrobnn.study import fits as fitting
 from pyrobnn.study import read_study, run_study
+from pyrobnn.study.datasets import load_split
 from pyrobnn.study.results import summarize
 from tests.image_sets import write_bars
 

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import pyrobnn as pb
-from pyrobnn.data.declared import Data
-from pyrobnn.data.splits import load_split
-from pyrobnn.inference.kernels.sghmc import SGHMCKernel
+from pyrobnn.inference.mcmc.chains import Chains
 from pyrobnn.study import fits as fitting
 from pyrobnn.study import read_study, run_study, timm_net
+from pyrobnn.study.datasets import Data, load_split
 from pyrobnn.study.sources import permuted
 from tests.image_sets import write_bars
 
@@ -167,14 +166,14 @@ def test_a_progressive_arm_forgets_nothing(run):
 
 
 def test_ctrl_c_leaves_no_short_column_in_the_cache(run, monkeypatch):
-    advance, draws = SGHMCKernel.advance, iter(range(1000))
+    advance, draws = Chains.advance, iter(range(1000))
 
-    def interrupted_once(kernel):
+    def interrupted_once(chains):
         if next(draws) == 1:
             raise KeyboardInterrupt
-        advance(kernel)
+        return advance(chains)
 
-    monkeypatch.setattr(SGHMCKernel, "advance", interrupted_once)
+    monkeypatch.setattr(Chains, "advance", interrupted_once)
     sizes = "num_chains = 1, num_samples = 3, warmup_steps = 0, steps_per_sample = 1"
     with pytest.raises(KeyboardInterrupt):
         run(

@@ -4,6 +4,7 @@ Where measuring is costly, a `draw_` function does the drawing, so that the repo
 """
 
 from pyrobnn.diagnostics.plots.draws import plot_pareto_k, plot_predictive, plot_rank, plot_trace
+from pyrobnn.diagnostics.plots.explanations import plot_effects, plot_residuals
 from pyrobnn.diagnostics.plots.fits import (
     plot_complexity,
     plot_drift,
@@ -28,12 +29,14 @@ __all__ = [
     "plot_calibration",
     "plot_complexity",
     "plot_drift",
+    "plot_effects",
     "plot_ood",
     "plot_pareto_k",
     "plot_predictive",
     "plot_prior_predictive",
     "plot_rank",
     "plot_ranking",
+    "plot_residuals",
     "plot_risk_coverage",
     "plot_running_nll",
     "plot_shift",

@@ -7,20 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pyrobnn.diagnostics import adapter, style
+from pyrobnn import arviz_compat
+from pyrobnn.diagnostics.chains.draws import Draws
+from pyrobnn.diagnostics.chains.loo import MIN_DRAWS, ParetoK
 from pyrobnn.diagnostics.comparison import NUM_REPLICATES, Entry, assess
-from pyrobnn.diagnostics.convergence import split
-from pyrobnn.diagnostics.draws import Draws, thin
-from pyrobnn.diagnostics.loo import MIN_DRAWS, ParetoK
-from pyrobnn.diagnostics.scores import check_posterior
+from pyrobnn.diagnostics.plots import style
+from pyrobnn.diagnostics.scores.evaluation import check_posterior
 from pyrobnn.errors import IncompatibleError, PyroBNNWarning
+from pyrobnn.inference.chains.convergence import split, thin
 from pyrobnn.posterior import Posterior
 from pyrobnn.settings import check_choice
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NAMES = {"prediction": "Predictions", "total_log_likelihood": "Log-likelihood"}
+_NAMES = {
+    "prediction": "Predictions",
+    "total_log_likelihood": "Log-likelihood",
+    "noise_scale": "Noise scale",
+}
 _MAX_VALUES = 5000
 _NAMED_CLASSES = 12
 
@@ -37,7 +42,7 @@ def plot_trace(
     """Plot a quantity against the draw, a shade for each chain.
 
     `quantity` is "prediction", at the target with the worst R-hat; "total_log_likelihood"; or a
-    site of the likelihood, such as "noise_scale".
+    named parameter, such as "noise_scale".
     """
     entry = _chains(post, data, quantity)
     return draw_chains(style.axes(ax), entry, quantity, "trace", style.ACCENT)
@@ -64,12 +69,14 @@ def plot_pareto_k(post: Posterior, data: Any, *, ax: Axes | None = None, seed: i
 
 def draw_predictive(ax: Axes, post: Posterior, draws: Draws, color: str) -> Axes:
     """Draw densities of the real and made-up targets, or histograms of classes."""
-    counted = np.flatnonzero(draws.observed != post.model.likelihood.ignore_index)
+    ignored = draws.observed == post.model.likelihood.ignore_index
+    counted = np.flatnonzero(~(ignored | np.isnan(draws.observed)))
     values = counted[thin(len(counted), _MAX_VALUES)]
     observed = draws.observed.reshape(-1)[values]
     replicated = draws.replicated.reshape(draws.count, -1)[thin(draws.count, NUM_REPLICATES)]
-    replicated = replicated[np.isfinite(replicated).all(axis=1)][:, values]
-    style.copy_marks(adapter.plot_predictive(observed, replicated, color, style.SCRATCH), ax)
+    replicated = replicated[:, values]
+    replicated = replicated[np.isfinite(replicated).all(axis=1)]
+    style.copy_marks(arviz_compat.plot_predictive(observed, replicated, color, style.SCRATCH), ax)
     label, preprocessing = "Target", post.preprocessing
     if post.task == "classification":
         label, count = "Class", int(max(observed.max(), replicated.max())) + 1
@@ -91,7 +98,9 @@ def draw_chains(ax: Axes, entry: Entry, quantity: str, kind: str, color: str) ->
     values = entry.draws.quantities[quantity].reshape(chains.num_chains, chains.length, -1)
     values = values[..., chains.mixing[quantity].worst if quantity in chains.mixing else 0]
     values = values if kind == "trace" else split(values)
-    (drawn,) = adapter.plot_chains(kind, [values], style.shades(color, len(values)), style.SCRATCH)
+    (drawn,) = arviz_compat.plot_chains(
+        kind, [values], style.shades(color, len(values)), style.SCRATCH
+    )
     label = style.literal(quantity_name(quantity))
     if kind == "trace":
         for line in drawn.lines:
@@ -130,7 +139,7 @@ def pareto_k(entry: Entry) -> ParetoK | None:
 
 def quantity_name(quantity: str) -> str:
     """Spell a quantity for a reader."""
-    return _NAMES.get(quantity, quantity.replace("_", " ").capitalize())
+    return _NAMES.get(quantity, quantity)
 
 
 def _chains(post: Posterior, data: Any, quantity: str) -> Entry:
@@ -138,7 +147,7 @@ def _chains(post: Posterior, data: Any, quantity: str) -> Entry:
     if not post.has_chains:
         raise IncompatibleError(
             f"This posterior is from {post.record.method}, whose draws are not Markov chains. "
-            f"Trace and rank plots are for SGHMC(), PXSGHMC() and NUTS()."
+            f"Trace and rank plots are for samplers, such as MCLMC()."
         )
     entry = measure(post, data, 0)
     check_choice("quantity", quantity, entry.draws.quantities)

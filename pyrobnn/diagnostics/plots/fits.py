@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
-from pyrobnn.diagnostics import style
-from pyrobnn.diagnostics.complexity import pac_bayes_complexity
-from pyrobnn.diagnostics.draws import Draws
-from pyrobnn.diagnostics.exploration import running_nll, weight_stats
-from pyrobnn.diagnostics.metrics import Array, as_array
+from pyrobnn.arviz_compat import Array
+from pyrobnn.diagnostics.chains.draws import Draws
+from pyrobnn.diagnostics.chains.exploration import running_nll, weight_stats
+from pyrobnn.diagnostics.guarantees.complexity import pac_bayes_complexity
+from pyrobnn.diagnostics.guarantees.spectra import singular_values
+from pyrobnn.diagnostics.plots import style
 from pyrobnn.diagnostics.plots.draws import measure
 from pyrobnn.diagnostics.plots.scores import check_some
-from pyrobnn.diagnostics.scores import check_posterior
+from pyrobnn.diagnostics.scores.evaluation import check_posterior
+from pyrobnn.diagnostics.scores.metrics import as_array
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.posterior import Posterior
 
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LARGEST, _SMALLEST = "largest_singular_value.", "smallest_singular_value."
-_NAMED_LAYERS, _WALKS_SHOWN = 6, 30
+_NAMED_LAYERS, _LAYERS_SHOWN, _WALKS_SHOWN = 6, 8, 30
 
 
 def plot_running_nll(
@@ -53,8 +56,8 @@ def plot_singular_range(posts: Mapping[str, Posterior], *, ax: Axes | None = Non
     """Plot each layer's smallest and largest singular value, averaged over a sampler's draws."""
     check_some(posts)
     stats = {name: weight_stats(post) for name, post in posts.items()}
-    for name, own in stats.items():
-        if not layers_of(own):
+    for name, statistics in stats.items():
+        if not layers_of(statistics):
             raise IncompatibleError(
                 f"posts[{name!r}] has no Markov chains over dense or convolutional layers."
             )
@@ -90,6 +93,21 @@ def plot_drift(post: Posterior, *, ax: Axes | None = None, color: str = style.AC
     return ax
 
 
+def plot_singular_values(source: nn.Module | Posterior, *, ax: Axes | None = None) -> Axes:
+    """Plot each layer's singular values as shares of its largest, for the eight with the most."""
+    spectra = {name: values for name, values in singular_values(source).items() if values[0] > 0}
+    longest = sorted(spectra, key=lambda name: -len(spectra[name]))[:_LAYERS_SHOWN]
+    colors, ax = style.colors(name for name in spectra if name in longest), style.axes(ax)
+    handles = []
+    for name, color in colors.items():
+        shares, marker = spectra[name] / spectra[name][0], "." * (len(spectra[name]) < 60)
+        handles += ax.plot(range(1, len(shares) + 1), shares, color=color, marker=marker)
+    ax.set(xlabel="Index", ylabel="Singular value / the largest", ylim=(0, 1.05))
+    ax.locator_params(axis="x", integer=True)
+    style.legend(ax, handles, list(colors))
+    return ax
+
+
 def plot_complexity(post: Posterior, *, ax: Axes | None = None, color: str = style.ACCENT) -> Axes:
     """Plot the PAC-Bayes complexity of low-rank VI against the rank, with a dot where fitted."""
     table = pac_bayes_complexity(post)
@@ -108,8 +126,8 @@ def plot_complexity(post: Posterior, *, ax: Axes | None = None, color: str = sty
 def draw_running_nll(ax: Axes, draws: Mapping[str, Draws], colors: Mapping[str, str]) -> list[Any]:
     """Draw a curve for each posterior's draws, and return the lines."""
     lines = []
-    for name, own in draws.items():
-        curve = running_nll(own.log_likelihood.swapaxes(0, 1).reshape(own.count, -1))
+    for name, outputs in draws.items():
+        curve = running_nll(outputs.log_likelihood.swapaxes(0, 1).reshape(outputs.count, -1))
         lines += ax.plot(np.arange(1, len(curve) + 1), curve, color=colors[name])
     ax.set(xscale="log", xlabel="Draws averaged", ylabel="NLL")
     ax.xaxis.set(major_formatter="{x:g}", minor_formatter="")
@@ -132,12 +150,17 @@ def draw_singular_range(
     ax: Axes, stats: Mapping[str, dict[str, Array]], colors: Mapping[str, str]
 ) -> list[Any]:
     """Draw bars from each posterior's `weight_stats`, and return one bar of each."""
-    found = {name: layers_of(own) for name, own in stats.items() if layers_of(own)}
-    layers, bars = list(dict.fromkeys(layer for own in found.values() for layer in own)), []
-    for index, (name, own) in enumerate(found.items()):
-        offset = 0.6 * ((index + 0.5) / len(found) - 0.5)
-        places = [layers.index(layer) + 1 + offset for layer in own]
-        ends = [[stats[name][end + layer].mean() for layer in own] for end in (_SMALLEST, _LARGEST)]
+    by_method = {name: layers_of(entries) for name, entries in stats.items() if layers_of(entries)}
+    layers, bars = (
+        list(dict.fromkeys(layer for entries in by_method.values() for layer in entries)),
+        [],
+    )
+    for index, (name, entries) in enumerate(by_method.items()):
+        offset = 0.6 * ((index + 0.5) / len(by_method) - 0.5)
+        places = [layers.index(layer) + 1 + offset for layer in entries]
+        ends = [
+            [stats[name][end + layer].mean() for layer in entries] for end in (_SMALLEST, _LARGEST)
+        ]
         bars.append(ax.plot([places, places], ends, "_-", color=colors[name], markersize=5)[0])
     ax.set(yscale="log", xlabel="Layer", ylabel="Singular values", xlim=(0.5, len(layers) + 0.5))
     low, high = ax.get_ylim()

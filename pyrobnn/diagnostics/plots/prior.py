@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pyrobnn.data.preprocessing import Preprocessing
-from pyrobnn.diagnostics import style
+from pyrobnn.data.tables.preprocessing import Preprocessing
 from pyrobnn.diagnostics.comparison import NUM_REPLICATES
+from pyrobnn.diagnostics.plots import style
 from pyrobnn.diagnostics.plots.draws import draw_predictive
-from pyrobnn.diagnostics.prior import prior_draws
+from pyrobnn.diagnostics.prior_check import prior_draws
 from pyrobnn.models import BNN
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def plot_prior_predictive(
     ax = draw_predictive(style.axes(ax), prior, draws, style.ACCENT)
     if prior.task == "regression":  # the widest draw of the noise would squeeze the rest to a line
         sets = draws.replicated.reshape(draws.count, -1)
-        low = min(np.median(sets.min(1)), draws.observed.min())
-        high = max(np.median(sets.max(1)), draws.observed.max())
+        low = min(np.median(sets.min(1)), np.nanmin(draws.observed))
+        high = max(np.median(sets.max(1)), np.nanmax(draws.observed))
         if high > low:
             ax.set_xlim(low - (high - low) / 4, high + (high - low) / 4)
     return ax

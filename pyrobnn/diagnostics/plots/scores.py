@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pyrobnn.diagnostics import style
-from pyrobnn.diagnostics.calibration import coverage_range
+from pyrobnn.arviz_compat import Array
 from pyrobnn.diagnostics.comparison import check_posts
-from pyrobnn.diagnostics.metrics import Array
-from pyrobnn.diagnostics.scores import Scores, check_posterior, doubt, evaluate, score
-from pyrobnn.diagnostics.selective import Errors
+from pyrobnn.diagnostics.plots import style
+from pyrobnn.diagnostics.scores.calibration import coverage_range
+from pyrobnn.diagnostics.scores.evaluation import Scores, check_posterior, doubt, evaluate, score
+from pyrobnn.diagnostics.scores.selective import Errors
 from pyrobnn.errors import SettingError
 from pyrobnn.posterior import Posterior
 from pyrobnn.settings import check_choice
@@ -57,7 +57,7 @@ def plot_risk_coverage(
     line is the risk that the posterior expects itself.
     """
     scores, colors, ax = _score(posts, data, seed), style.colors(posts), style.axes(ax)
-    errors = {name: own.errors for name, own in scores.items() if own.errors is not None}
+    errors = {name: scored.errors for name, scored in scores.items() if scored.errors is not None}
     handles = [draw_risk_coverage(ax, errors[name], colors[name]) for name in posts]
     ax.set_ylim(bottom=0)
     style.legend(ax, handles, list(posts))
@@ -67,11 +67,11 @@ def plot_risk_coverage(
 def plot_ood(
     post: Posterior, data: Any, x_out: Any, *, ax: Axes | None = None, seed: int = 0
 ) -> Axes:
-    """Plot histograms of entropy or epistemic s.d. on held-out rows and on unfamiliar inputs."""
+    """Plot histograms of entropy or epistemic s.d. on familiar rows and on unfamiliar inputs."""
     check_posterior(post)
     inside, outside = (doubt(post.predict(x, seed=seed)) for x in (post.observed(data)[0], x_out))
     ax = style.axes(ax)
-    style.legend(ax, draw_doubt(ax, inside, outside, style.ACCENT), ["Held out", "Unfamiliar"])
+    style.legend(ax, draw_doubt(ax, inside, outside, style.ACCENT), ["Familiar", "Unfamiliar"])
     return ax
 
 
@@ -100,26 +100,26 @@ def plot_shift(
 
 def draw_calibration(ax: Axes, scores: Scores, color: str, *, band: bool = True) -> Any:
     """Draw one calibration curve, with the 99% range of a calibrated model if `band`."""
-    rows = len(scores.log_score)
+    rows = scores.rows
     ax.plot([0, 1], [0, 1], color=style.MUTED, linewidth=0.8, linestyle=style.DASHED, zorder=1)
     if (bins := scores.reliability) is not None:
-        stated, found = bins.confidence, bins.accuracy
+        stated, observed = bins.confidence, bins.accuracy
         share = bins.count / bins.count.sum()
         if band:
             counts = np.ceil(share * rows - 1e-9).astype(int)
             pairs = zip(stated.clip(1e-9, 1 - 1e-9), counts, strict=True)
             low, high = np.transpose([coverage_range(*pair) for pair in pairs])
             ax.vlines(stated, low, high, color=style.FAINT, linewidth=7, zorder=0)
-        ax.scatter(stated, found, 10 + 110 * np.sqrt(share), color, zorder=3, clip_on=False)
-        (line,) = ax.plot(stated, found, color=color, linewidth=1, alpha=0.6)
+        ax.scatter(stated, observed, 10 + 110 * np.sqrt(share), color, zorder=3, clip_on=False)
+        (line,) = ax.plot(stated, observed, color=color, linewidth=1, alpha=0.6)
         ax.set(xlabel="Stated confidence", ylabel="Share right")
     else:
         stated = np.linspace(0, 1, 41)
-        found = scores.coverage(stated)
+        observed = scores.coverage(stated)
         if band:
             ranges = [(0, 0), *(coverage_range(level, rows) for level in stated[1:-1]), (1, 1)]
             ax.fill_between(stated, *np.transpose(ranges), color=style.FAINT, linewidth=0, zorder=0)
-        (line,) = ax.plot(stated, found, color=color, linewidth=2)
+        (line,) = ax.plot(stated, observed, color=color, linewidth=2)
         ax.set(xlabel="Level of the interval", ylabel="Share of targets inside")
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
     return line

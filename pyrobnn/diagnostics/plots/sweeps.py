@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pyrobnn.diagnostics import style
+from pyrobnn.diagnostics.plots import style
 from pyrobnn.diagnostics.plots.scores import LABELS, draw_curves
-from pyrobnn.diagnostics.sensitivity import hyperparameters, scores, tradeoff
+from pyrobnn.diagnostics.sweeps.sensitivity import hyperparameters, scores, tradeoff
 from pyrobnn.errors import SettingError
 from pyrobnn.settings import check_choice
 

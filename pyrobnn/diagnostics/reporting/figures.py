@@ -11,8 +11,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pyrobnn.diagnostics.plots.style import FAINT, INK, MUTED
 from pyrobnn.diagnostics.reporting.parts import WIDTH, Name, Picture
-from pyrobnn.diagnostics.style import FAINT, INK, MUTED
 
 _FONT_SIZE = 9
 _STYLE: dict[Any, Any] = {

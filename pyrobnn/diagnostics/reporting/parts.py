@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pyrobnn.diagnostics.certificate import Certificate
+from pyrobnn.data.inputs.labels import paired
+from pyrobnn.data.tables.preprocessing import Preprocessing
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.verdict import Finding
+from pyrobnn.diagnostics.explaining.baselines import Baseline
+from pyrobnn.diagnostics.guarantees.certificate import Certificate
+from pyrobnn.diagnostics.reporting.verdict import Finding
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +29,8 @@ class Evidence:
         entries: The measured posteriors, best first; none on a page with only a sweep.
         table: The table of `compare`.
         colors: Each posterior's colour.
-        data: The held-out rows, as the user gave them.
+        data: The rows as the user gave them, with any that an entry's `screening` left out.
+        baselines: Simple models of a table, if its training rows were given.
     """
 
     entries: list[Entry]
@@ -39,6 +43,23 @@ class Evidence:
     data: Any = None
     train: Any = None
     certificates: Mapping[str, Certificate] | None = None
+    baselines: Sequence[Baseline] = ()
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """The best posterior's, if the page is about a table's held-out rows."""
+        table = self.entries[0].post.preprocessing if self.entries else None
+        if table is None or any(entry.seen for entry in self.entries):
+            return None
+        return None if any(column.kind == "words" for column in table.columns) else table
+
+    @property
+    def scored(self) -> Any:
+        """`data` less the rows that were left out, if it is a pair."""
+        screening = self.entries[0].screening if self.entries else None
+        if screening is None or not isinstance(self.data, tuple | list):
+            return self.data
+        return screening.select(*paired(*self.data))
 
     @property
     def columns(self) -> int:

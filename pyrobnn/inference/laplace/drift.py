@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyrobnn import seeds
-from pyrobnn.curvature.pooling import QuickPooling
-from pyrobnn.data.rows import Rows
-from pyrobnn.inference.laplace.scoring import some_batches
+from pyrobnn.curvature.autodiff.pooling import QuickPooling
+from pyrobnn.data.rows.rows import Rows
 from pyrobnn.models import Likelihood
 from pyrobnn.models.head import Head
+from pyrobnn.models.sites import Values
 from pyrobnn.network.probe import Probe
 from pyrobnn.posterior import GaussianPosterior
-from pyrobnn.posterior.base import Values
 from pyrobnn.posterior.latents import Latents
 
 _DRAWS, _LOG_COLD = 4, math.log(1e-4)
@@ -38,21 +37,21 @@ def divergence(likelihood: Likelihood, values: Values, old: Tensor, new: Tensor)
         return (change * likelihood.hessian(values).multiply(old, change)).sum() / 2
 
 
-def fitting_temperature(posterior: GaussianPosterior, rows: Rows, found: Probe, seed: int) -> float:
+def fitting_temperature(posterior: GaussianPosterior, rows: Rows, probe: Probe, seed: int) -> float:
     """Return the largest factor up to 1 on the covariance at which sampled networks fit.
 
-    They fit if their predictions on 64 to 256 training rows drift from the mode's by no more than
+    They fit if their predictions on 16 to 256 training rows drift from the mode's by no more than
     the same draws would to second order at a factor of 1, plus a quarter and 0.01 nats a target.
     So a linear-Gaussian model gets 1. Otherwise, second-order drift counts up to `_MOST_LINEAR`.
     """
     from scipy.optimize import brentq
 
     model, network, latents = posterior.model, posterior.model.network, Latents(posterior.model)
-    limit = min(max(len(rows) // 16, 64), 256)
-    batches = some_batches(rows, limit, rows.pass_size(found.batch_size))
+    limit = probe.affordable(min(max(len(rows) // 16, 64), 256))
+    batches = rows.some_batches(limit, rows.pass_size(probe.batch_size))
     inputs, targets = [x for x, _ in batches], sum(y.numel() for _, y in batches)
-    if model.only_head_is_random(found):
-        head = Head(model, found)
+    if model.only_head_is_random(probe):
+        head = Head(model, probe)
         network, inputs = head.model.network, [head.features(x) for x in inputs]
     generator = seeds.generator(seed, "temperature", device=network.device)
     offsets = posterior.covariance.sample(_DRAWS, generator)

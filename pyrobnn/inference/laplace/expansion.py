@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobnn import ranks
+from pyrobnn import distributed
 from pyrobnn.curvature import Curvature, compute_curvature
-from pyrobnn.data.inputs import Inputs
-from pyrobnn.data.rows import Rows
-from pyrobnn.inference.ignoring import hide_ignored
+from pyrobnn.data.inputs.arguments import Inputs
+from pyrobnn.data.rows.rows import Rows
+from pyrobnn.inference.laplace.masking import hide_ignored
+from pyrobnn.inference.training.noise_floor import learns_noise, noise_floor
 from pyrobnn.models import BNN
 from pyrobnn.models.likelihoods.noise import LOG_NOISE_MEAN, LOG_NOISE_SCALE, NOISE
-from pyrobnn.posterior.base import Values
+from pyrobnn.models.sites import Values
 from pyrobnn.posterior.latents import Latents
 
 _LOG_PRECISION_RANGE = (math.log(1e-6), math.log(1e8))
+_LEAST_FACTOR = 1e-6  # on a noise whose units are unknown
 
 
 class Tuned(NamedTuple):
@@ -29,16 +31,12 @@ class Tuned(NamedTuple):
     Attributes:
         precision: The prior precision of each block, in float64.
         noise_factor: A factor on the expansion's noise scales.
-        curvature_factor: A classifier's factor on G, which the evidence does not count.
+        curvature_factor: A further factor on G, which the evidence does not count.
     """
 
     precision: Tensor
     noise_factor: float = 1.0
     curvature_factor: float = 1.0
-
-    def under_logit_scale(self, scale: float) -> "Tuned":
-        """Return the values that keep the logits' covariance under this factor on them."""
-        return Tuned(self.precision * scale**2, self.noise_factor, self.curvature_factor * scale**2)
 
 
 @dataclass(frozen=True)
@@ -53,15 +51,17 @@ class Expansion:
         entries: The number of terms in that sum; else 0.
         squares: The squared norm of each random block's sites at the mode.
         sizes: Each random block's number of weights.
+        least_factor: The noise factor at which the noise would reach its floor.
     """
 
     curvature: Curvature
     values: Values
     log_likelihood: float
     misfit: float
-    entries: int
+    entries: float
     squares: Tensor
     sizes: Tensor
+    least_factor: float = _LEAST_FACTOR
 
     def values_at(self, tuned: Tuned) -> Values:
         """Return the likelihood's sites with the tuned noise."""
@@ -72,7 +72,7 @@ class Expansion:
         return self._evidence(tuned, float(likelihood_temperature), slopes=False)[0]
 
     def maximize_evidence(
-        self, start: Tuned, groups: Tensor, likelihood_temperature: float
+        self, start: Tuned, groups: Tensor, likelihood_temperature: float, rough: bool = False
     ) -> Tuned:
         """Tune the noise, if it is a site, and one precision for each group of blocks.
 
@@ -83,6 +83,7 @@ class Expansion:
             start: The first guess, which also holds the precisions that are not tuned.
             groups: For each block, the number of its group from 0, or -1 to leave it alone.
             likelihood_temperature: T.
+            rough: Stop within about a hundredth of a nat, which saves most of the factorisations.
         """
         from scipy.optimize import minimize
 
@@ -103,11 +104,11 @@ class Expansion:
             return float(z.square().sum()) / 2 - value, -slope.cpu().numpy()
 
         first = [float(start.precision[groups == group].log().mean()) for group in range(count)]
-        fitted = math.log(max(self.misfit / self.entries, 1e-12)) / 2 if self.entries else 0.0
-        bounds = [_LOG_PRECISION_RANGE] * count + [
-            (fitted - 10, fitted + 15) if self.entries else (0, 0)
-        ]
-        options = {"maxiter": 60, "ftol": 1e-12, "gtol": 1e-3}
+        fitted, bounds = 0.0, [_LOG_PRECISION_RANGE] * count + [(0.0, 0.0)]
+        if self.entries:
+            fitted = math.log(max(self.misfit / self.entries, self.least_factor**2)) / 2
+            bounds[-1] = (max(fitted - 10, math.log(self.least_factor)), fitted + 25)
+        options = {"maxiter": 60, "ftol": 1e-12, "gtol": 0.1 if rough else 1e-3}
         result = minimize(
             objective, [*first, fitted], jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
@@ -143,13 +144,16 @@ def expand(
     generator: torch.Generator | None,
 ) -> Expansion:
     """Expand around the network's own weights. The curvature's pass also gives the likelihood."""
-    model, rows = hide_ignored(model, rows)
+    least = _LEAST_FACTOR
+    if learns_noise(model.likelihood):
+        least = float((noise_floor(model.likelihood, rows, values[NOISE]) / values[NOISE]).min())
+    model, rows = hide_ignored(model, rows, values)
     network, likelihood, latents = model.network, model.likelihood, Latents(model)
-    if sharded := 1 < ranks.count() <= len(rows):
-        rows = rows.shard(ranks.own(), ranks.count())
+    if sharded := 1 < distributed.world_size() <= len(rows):
+        rows = rows.shard(distributed.rank(), distributed.world_size())
     waiting: deque[Tensor] = deque()
-    totals = torch.zeros(2, dtype=torch.float64, device=network.device)
-    seen = entries = 0
+    totals = torch.zeros(3, dtype=torch.float64, device=network.device)
+    seen = 0
 
     def batches() -> Iterator[Inputs]:
         waiting.clear()
@@ -159,7 +163,7 @@ def expand(
             yield x
 
     def on_output(output: Tensor) -> None:
-        nonlocal seen, entries
+        nonlocal seen
         y = waiting.popleft()
         if len(y) > len(output):
             waiting.appendleft(y[len(output) :])
@@ -167,7 +171,7 @@ def expand(
         totals[0] += likelihood.log_prob(output.double(), y, values).sum()
         if (misfit := likelihood.misfit(output.double(), y, values)) is not None:
             totals[1] += misfit.sum()
-            entries += y.numel()
+            totals[2] += likelihood.counted(y).sum()
         seen += len(output)
 
     curvature = compute_curvature(
@@ -182,7 +186,7 @@ def expand(
         sharded=sharded,
     )
     if sharded:
-        totals, entries = ranks.summed(totals), int(ranks.summed(torch.tensor(entries)))
+        totals = distributed.all_reduce(totals)
     squares, sizes = latents.squares(), totals.new_tensor(latents.blocks.block_sizes)
-    log_likelihood, misfit = totals.tolist()
-    return Expansion(curvature, values, log_likelihood, misfit, entries, squares, sizes)
+    log_likelihood, misfit, entries = totals.tolist()
+    return Expansion(curvature, values, log_likelihood, misfit, entries, squares, sizes, least)

@@ -7,15 +7,15 @@ That is an approximation, so these objectives guide the tuning and certify nothi
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from pyrobnn import bounds
+from pyrobnn.inference.calibration.search import minimize_on_grid
 from pyrobnn.inference.laplace.expansion import Tuned
-from pyrobnn.inference.laplace.search import minimize_on_grid
 from pyrobnn.inference.laplace.tuning import Tuning
-from pyrobnn.posterior.gaussian import Predictive
+from pyrobnn.posterior.forms.gaussian import Predictive
 
-BOUNDS = ("mcallester", "catoni")
+BoundName: TypeAlias = Literal["mcallester", "catoni"]
 
 _DELTA = 0.05
 _GRID = [float(at) for at in range(-9, 16, 3)]
@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """One of `BOUNDS` on `num_data` rows, each with `positions` labels."""
+    """A `BoundName` on `num_data` rows, each with `positions` labels."""
 
     name: str
     num_data: int

@@ -4,18 +4,23 @@ import math
 
 import torch
 
-from pyrobnn.data.rows import Rows
+from pyrobnn.data.rows.rows import Rows
+from pyrobnn.inference.calibration.held_out import HeldOut
+from pyrobnn.inference.calibration.search import minimize_on_grid
+from pyrobnn.inference.calibration.stage import best_mean, calibrate
 from pyrobnn.inference.laplace.expansion import Expansion, Tuned
-from pyrobnn.inference.laplace.scoring import ScoredRows, Unseen, some_batches
-from pyrobnn.inference.laplace.search import best_logit_scale, minimize_on_grid
+from pyrobnn.inference.laplace.scoring import ScoredRows
+from pyrobnn.inference.training.noise_floor import floored
 from pyrobnn.models import BNN, Gaussian, Isotropic
 from pyrobnn.models.likelihoods.noise import NOISE
+from pyrobnn.models.sites import Values
+from pyrobnn.network.probe import Probe
 from pyrobnn.posterior import GaussianPosterior
-from pyrobnn.posterior.base import Values
-from pyrobnn.posterior.gaussian import Predictive
+from pyrobnn.posterior.base import Scales
+from pyrobnn.posterior.forms.gaussian import Predictive
 from pyrobnn.posterior.latents import prior_precision
 
-VALID_ROWS, _TRAINING_ROWS = 2000, 600
+VALID_ROWS, _TRAINING_ROWS, _QUICK_ROWS = 2000, 600, 256
 _NOISE_GRID, _RATIO_GRID = [-2.0, -1, 0, 1, 2, 3], [-6.0, -3, 0, 3, 6, 9, 12]
 _PLAIN = Predictive()
 
@@ -61,6 +66,14 @@ class Tuning:
         temperature = likelihood_temperature or self._temperature
         return self.expansion.maximize_evidence(start, self._groups, temperature)
 
+    def roughly_by_evidence(self, near: Tuned) -> Tuned:
+        """Do as `by_evidence` from a good guess, for a mode that will move again."""
+        return self.expansion.maximize_evidence(near, self._groups, self._temperature, rough=True)
+
+    def log_evidence(self, tuned: Tuned) -> float:
+        """Return the Laplace evidence at these values."""
+        return self.expansion.log_evidence(tuned, self._temperature)
+
     def model_at(self, tuned: Tuned) -> BNN:
         """Return the model with the tuned prior scales written in."""
         scales = tuned.precision.rsqrt().tolist()
@@ -90,14 +103,21 @@ class Tuning:
         if not isinstance(self.model.likelihood, Gaussian) or not values or len(values[NOISE]) == 1:
             return values
         posterior, squares, variances = self.posterior(tuned), [], []
-        for x, y in some_batches(rows, _TRAINING_ROWS, batch_size):
+        for x, y in rows.some_batches(_TRAINING_ROWS, batch_size):
             prediction = posterior.predict(x)
             squares.append((prediction.mean - y).square().flatten(1))
-            variances.append(prediction.epistemic_std.square().flatten(1))
-        left = (1 - torch.cat(variances).mean(0) / values[NOISE] ** 2).clamp_min(0.02)
-        return {NOISE: (torch.cat(squares).mean(0) / left).sqrt().clamp_min(1e-6)}
+            variance = prediction.epistemic_std.square().masked_fill(y.isnan(), math.nan)
+            variances.append(variance.flatten(1))
+        left = (1 - torch.cat(variances).nanmean(0) / values[NOISE] ** 2).clamp_min(0.02)
+        noise = (torch.cat(squares).nanmean(0) / left).sqrt()
+        # A column may be missing in all these rows.
+        return floored(
+            {NOISE: values[NOISE].where(noise.isnan(), noise)}, self.model.likelihood, rows
+        )
 
-    def correct_for_softmax(self, tuned: Tuned, rows: Rows, batch_size: int) -> Tuned:
+    def correct_for_softmax(
+        self, tuned: Tuned, rows: Rows, batch_size: int, *, quick: Probe | None = None
+    ) -> Tuned:
         """Scale a classifier's curvature up to its average over the posterior, and retune.
 
         At the mode, a confidently classified row has almost no curvature, yet it forbids large
@@ -107,18 +127,19 @@ class Tuning:
         spread really costs the training rows log-likelihood, measured on up to 600 of them, over
         the rate tr(GΣ) / 2 that the expansion predicts. Where the expansion is exact, s = 1.
 
-        A regression, or a model with every prior scale given, is left as it is.
+        A regression, or a model with every prior scale given, is left as it is. With `quick`, the
+        probe, s is measured on fewer rows and by forward passes alone, to about a tenth.
         """
         if self.model.likelihood.task != "classification" or not self.free.any():
             return tuned
-        some = ScoredRows(self.posterior(tuned), rows, _TRAINING_ROWS, batch_size)
+        count = quick.affordable(_QUICK_ROWS) if quick else _TRAINING_ROWS
+        some = ScoredRows(self.posterior(tuned), rows, count, batch_size, quick=bool(quick))
         for _ in range(10):
             posterior, old = self.posterior(tuned), tuned.curvature_factor
-            left_to_prior = tuned.precision @ posterior.covariance.block_traces()
-            determined = float(self.expansion.sizes.sum() - left_to_prior)  # s · tr(GΣ) / T
+            determined = posterior.determined()  # s · tr(GΣ) / T
             real = len(rows) * some.spread_cost(posterior) / self._temperature
             factor = max(1.0, 2 * old * real / max(determined, 1e-3))
-            if abs(math.log(factor / old)) < 0.05:
+            if abs(math.log(factor / old)) < (0.2 if quick else 0.05):
                 break
             tuned = self.expansion.maximize_evidence(
                 tuned, self._groups, self._temperature / factor
@@ -126,26 +147,25 @@ class Tuning:
             tuned = tuned._replace(curvature_factor=factor)
         return tuned
 
-    def logit_scale(self, tuned: Tuned, rows: Rows, batch_size: int) -> tuple[float, Unseen | None]:
-        """Return the factor on a classifier's mean logits that suits held-out rows, and its logits.
+    def calibration(
+        self, tuned: Tuned, rows: Rows, batch_size: int
+    ) -> tuple[Scales, HeldOut | None]:
+        """Return the scales that suit a classifier's held-out rows, and its outputs under them.
 
         With few rows for the weights, the mode is much shorter than the posterior mean, so the
-        logits are too small. The spread of the logits is kept (see `Tuned.under_logit_scale`).
+        mean logits are too small.
         """
         plain = self.posterior(tuned)
         some = ScoredRows(plain, rows, VALID_ROWS, batch_size)
-        unseen = some.unseen(plain)
+        if (held_out := some.held_out(plain)) is None:
+            return best_mean(lambda scales: some.total_nll(plain.calibrated(scales))), None
+        scales = calibrate([held_out])
+        return scales, held_out.under(scales)
 
-        def total_nll(scale: float) -> float:
-            if unseen is not None:
-                return -float(unseen.log_prob(plain, scale).double().sum())
-            scaled = self.posterior(tuned.under_logit_scale(scale), Predictive(logit_scale=scale))
-            return some.nll(scaled) * min(len(rows), VALID_ROWS)
-
-        return best_logit_scale(total_nll), unseen
-
-    def on_valid(self, start: Tuned, predictive: Predictive, rows: Rows, batch_size: int) -> Tuned:
-        """Minimise the NLL of up to 2000 held-out rows.
+    def on_valid(
+        self, start: Tuned, predictive: Predictive, scales: Scales, rows: Rows, batch_size: int
+    ) -> Tuned:
+        """Minimise the NLL of up to 2000 held-out rows, under a calibration.
 
         One factor on the free precisions is searched, so `start`'s ratios between layers stay, and
         one on the noise.
@@ -162,9 +182,10 @@ class Tuning:
 
         def search(name: str, grid: list[float]) -> None:
             def loss(at: float) -> float:
-                return some.nll(self.posterior(candidate(**logs | {name: at}), predictive))
+                posterior = self.posterior(candidate(**logs | {name: at}), predictive)
+                return some.total_nll(posterior.calibrated(scales))
 
-            logs[name] = minimize_on_grid(loss, grid)
+            logs[name] = minimize_on_grid(loss, grid, extend=name == "noise")
 
         for _ in range(2 if self.expansion.entries and self.free.any() else 1):
             if self.expansion.entries:

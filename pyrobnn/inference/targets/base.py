@@ -17,8 +17,8 @@ class Gradients(Protocol):
     def __call__(self) -> Tensor:
         """Take the next batch and return the gradient, (chains, size), in a reused buffer."""
 
-    def potential(self) -> Tensor:
-        """Estimate the potential of each chain from the last batch, (chains,)."""
+    def potential(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Estimate each chain's potential from the last batch, (chains,), summed in `dtype`."""
 
 
 class Target(ABC):
@@ -52,6 +52,11 @@ class Target(ABC):
     ) -> Gradients:
         """Prepare the hot loop for `position`, (chains, size), with a generator for each chain."""
 
+    @property
+    def hidden_units(self) -> list[slice]:
+        """Where the sites lie whose entries trade roles, as a network's with hidden layers do."""
+        return weight_slices(self.layout, self.roles)
+
     def has_role(self, role: str) -> Tensor:
         """Mark the entries of z whose site has this role: (size,), on the CPU."""
         mask = torch.zeros(self.layout.size, dtype=torch.bool)
@@ -64,7 +69,22 @@ class Target(ABC):
         values = self.layout.unflatten(position)
         return values | {name: move(values[name]) for name, move in self.transforms.items()}
 
+    def free_sites(self, position: Tensor) -> dict[str, Tensor]:
+        """Return the unconstrained value of each site of the model's trace."""
+        return self.layout.unflatten(position)
+
+    def position_of(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Return the position at which the sites of the model's trace have these values."""
+        return self.unconstrain(values)
+
     def unconstrain(self, values: Mapping[str, Tensor]) -> Tensor:
         """Turn the sites' values into a new tensor of shape (*lead, size)."""
         free = {name: move.inv(values[name]) for name, move in self.transforms.items()}
         return self.layout.flatten({**values, **free}).detach()
+
+
+def weight_slices(layout: Layout, roles: Mapping[str, str]) -> list[slice]:
+    """Return where the layers' sites lie, if more than one of them is a matrix."""
+    names = [name for name in layout.shapes if roles[name] != "parameter"]
+    is_deep = sum(len(layout.shapes[name]) > 1 for name in names) > 1
+    return [layout.slices[name] for name in names] * is_deep

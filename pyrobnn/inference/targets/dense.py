@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from pyrobnn.models.nets import MLP
 from pyrobnn.network import Network
 from pyrobnn.network.factored import factor_names
-
-_aten = torch.ops.aten
+from pyrobnn.network.scaling import EXPOSURE, is_scaling, units
+from pyrobnn.private_torch import relu_backward, silu_backward, tanh_backward
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,9 @@ class _Activation:
 
 
 _ACTIVATIONS: dict[type, _Activation] = {
-    nn.ReLU: _Activation(
-        torch.relu_, lambda g, _, a: _aten.threshold_backward.grad_input(g, a, 0, grad_input=g)
-    ),
-    nn.Tanh: _Activation(
-        torch.tanh_, lambda g, _, a: _aten.tanh_backward.grad_input(g, a, grad_input=g)
-    ),
-    nn.SiLU: _Activation(
-        nn.functional.silu, lambda g, z, _: _aten.silu_backward.grad_input(g, z, grad_input=g)
-    ),
+    nn.ReLU: _Activation(torch.relu_, relu_backward),
+    nn.Tanh: _Activation(torch.tanh_, tanh_backward),
+    nn.SiLU: _Activation(nn.functional.silu, silu_backward),
 }
 
 
@@ -43,10 +37,12 @@ def dense_layers(network: Network) -> list[tuple[str, _Activation | None]] | Non
     """List each `Linear`'s name prefix and the activation after it, if that is all there is."""
     net = network.module
     modules = dict(net.named_modules(remove_duplicate=False))
+    tables = ((m._forward_hooks, m._forward_pre_hooks, m._backward_hooks) for m in modules.values())
     hooked = any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules.values()
+        not is_scaling(hook) for of_layer in tables for t in of_layer for hook in t.values()
     )
     tied = len(list(net.named_parameters(remove_duplicate=False))) > len(network.weights)
+    hooked |= EXPOSURE in net._buffers
     if hooked or tied or any("forward" in vars(module) for module in modules.values()):
         return None
     if type(net) is MLP:
@@ -63,7 +59,10 @@ def dense_layers(network: Network) -> list[tuple[str, _Activation | None]] | Non
             layers[-1] = (layers[-1][0], _ACTIVATIONS[kind])
         else:
             return None
-    return layers
+    # Changes of units may stand before the first layer and right after the last, and nowhere else.
+    ends = {"input": order[0], "output": order[-1]}
+    moved = (units(m, kind) and n != ends[kind] for n, m in modules.items() for kind in ends)  # type: ignore[arg-type]
+    return None if any(moved) or units(net, "result") else layers
 
 
 class DenseStack:
@@ -77,6 +76,7 @@ class DenseStack:
         weights: Every parameter; those of several chains lead with an axis for them.
         gradients: Where to write the gradient of each parameter that needs one.
         chains: How many there are.
+        net: The module, whose changes of units apply.
     """
 
     def __init__(
@@ -85,7 +85,10 @@ class DenseStack:
         weights: Mapping[str, Tensor],
         gradients: Mapping[str, Tensor],
         chains: int,
+        net: nn.Module,
     ) -> None:
+        first, last = (net.get_submodule(layers[at][0].removesuffix(".")) for at in (0, -1))
+        self._before, self._after = units(first, "input"), units(last, "output")
         self._chains = chains
         self._layers: list[tuple[Any, ...]] = []
         self._product: Callable[..., Tensor] = torch.mm if chains == 1 else torch.bmm
@@ -106,6 +109,8 @@ class DenseStack:
 
     def forward(self, x: Tensor) -> Tensor:
         """Map (rows, inputs), or (chains, rows, inputs), to (*chains, rows, outputs)."""
+        if self._before is not None:
+            x = torch.sub(x, self._before[0]).div_(self._before[1])
         signal = x.mT if self._chains == 1 or x.ndim == 3 else x.mT.expand(self._chains, -1, -1)
         self._saved = []
         for weight, _, bias, activation, _, _ in self._layers:
@@ -114,17 +119,22 @@ class DenseStack:
                 linear += bias
             signal = linear if activation is None else activation.forward(linear)
             self._saved.append((before, linear, signal))
+        if self._after is not None:
+            return torch.addcmul(self._after[0], signal.mT, self._after[1])
         return signal.mT
 
     def backward(self, slope: Tensor) -> None:
         """Write the gradients, given that with respect to the last output, which is used up."""
-        slope = slope.mT
+        slope = (slope if self._after is None else slope.mul_(self._after[1])).mT
         for index in range(len(self._layers) - 1, self._first - 1, -1):
             _, transposed, _, activation, weight_slope, bias_slope = self._layers[index]
             before, linear, after = self._saved[index]
             if activation is not None:
                 slope = activation.backward(slope, linear, after)
-            if weight_slope is not None and self._chains == 1:
+            if weight_slope is not None and 2 * before.shape[-2] < slope.shape[-2]:
+                # A product with few columns takes several times as long as its transpose.
+                weight_slope.copy_(self._product(before, slope.mT).mT)
+            elif weight_slope is not None and self._chains == 1:
                 torch.mm(slope, before.mT, out=weight_slope)
             elif weight_slope is not None:  # bmm is slow to write into a strided buffer
                 weight_slope.copy_(torch.bmm(slope, before.mT))

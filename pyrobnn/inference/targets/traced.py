@@ -112,8 +112,8 @@ class _Gradients:
         self._potential = potential.detach()
         return gradient
 
-    def potential(self) -> Tensor:
-        return self._potential
+    def potential(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self._potential.to(dtype or self._potential.dtype)
 
 
 def _is_subsampled(site: Any) -> bool:

@@ -9,7 +9,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn.curvature.hessians import MatrixHessian, OutputHessian
+from pyrobnn.curvature.autodiff.hessians import MatrixHessian, OutputHessian
+from pyrobnn.data.inputs.arguments import check_finite
 from pyrobnn.errors import DataError
 from pyrobnn.models.likelihoods.fisher import fisher
 from pyrobnn.models.likelihoods.summaries import cumulative
@@ -39,6 +40,17 @@ class Likelihood(ABC):
     standardizes: ClassVar[bool] = False
     steep: ClassVar[bool] = True
     ignore_index: int | None = None
+    ignore_nan: bool = False
+    mean_weight: float = 1.0
+
+    @property
+    def plain(self) -> "Likelihood":
+        """The likelihood of one exact observation, which predictions use."""
+        return self
+
+    def plain_targets(self, y: Tensor) -> Tensor:
+        """Return the targets as `plain` takes them."""
+        return y
 
     def resolve(self, output: Tensor, y: Tensor | None) -> "Likelihood":
         """Return a copy with whatever depends on the shapes of the data filled in."""
@@ -66,11 +78,11 @@ class Likelihood(ABC):
 
         def loss() -> Tensor:
             search.zero_grad()
-            own = values()
-            total = self.log_prob(output, y, own).sum()
+            starts = values()
+            total = self.log_prob(output, y, starts).sum()
             for site, part in zip(sites, free, strict=True):
-                volume = site.transform.log_abs_det_jacobian(part, own[site.name])
-                total = total + (site.entry.log_prob(own[site.name]) + volume).sum()
+                volume = site.transform.log_abs_det_jacobian(part, starts[site.name])
+                total = total + (site.entry.log_prob(starts[site.name]) + volume).sum()
             mean = -total / y.numel()
             mean.backward()
             return mean
@@ -86,9 +98,13 @@ class Likelihood(ABC):
         """Return a copy with the noise scale in `values` given, if it has one to give."""
         return self
 
-    def in_units_of(self, scale: float) -> "Likelihood":
-        """Return a copy for targets that are divided by `scale`, if it `standardizes`."""
+    def in_units_of(self, scale: float | tuple[float, ...]) -> "Likelihood":
+        """Return a copy for targets divided by `scale`, one or one per column, if it can be."""
         return self
+
+    def num_outputs(self, size: int) -> int:
+        """Return how many outputs a network needs for so many targets or classes."""
+        return size
 
     def target_shape(self, output: Tensor) -> tuple[int, ...]:
         """Return the shape of one row of aligned targets."""
@@ -98,16 +114,39 @@ class Likelihood(ABC):
         """Give `y` the shape and dtype that `distribution` expects. Nothing is broadcast."""
         return reshape_targets(y, self.target_shape(output), output).to(output.dtype)
 
+    def check_known(self, y: Tensor, first_row: int = 0) -> None:
+        """Raise `DataError` if a target is infinite, or is missing and cannot be left out."""
+        check_finite({"y": y}, first_row)
+
     def check(self, output: Tensor, y: Tensor, first_row: int = 0) -> None:
         """Raise `DataError` if a target is impossible. `y` is as the user gave it."""
         y = self.align(output, y)
         with pyro.validation_enabled(False):
             support = self.distribution(output[:1], self.typical_values(output)).support
-        refuse_targets(y, ~support.check(y), first_row, f"{self} allows only {support}")
+        wrong = ~support.check(y) & self.counted(y)
+        refuse_targets(y, wrong, first_row, f"{self} allows only {support}")
+
+    def counted(self, y: Tensor) -> Tensor:
+        """Mark the targets that are neither missing nor ignored."""
+        return torch.ones_like(y, dtype=torch.bool)
+
+    def hidden(self, output: Tensor, y: Tensor) -> Tensor:
+        """Return `output`, made constant wherever its aligned target does not count."""
+        return output
+
+    def outcomes(self, y: Tensor, target_shape: tuple[int, ...]) -> Tensor:
+        """Return the user's targets, with a label drawn in place of each soft one."""
+        return y
 
     @abstractmethod
     def distribution(self, output: Tensor, values: Mapping[str, Tensor]) -> dist.Distribution:
         """Return the distribution of every entry of the aligned targets."""
+
+    def observing(
+        self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]
+    ) -> tuple[dist.Distribution, Tensor]:
+        """Return what a Pyro site needs to observe aligned targets, soft or missing ones too."""
+        return self.distribution(output, values), y
 
     def log_prob(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         """Return `distribution(...).log_prob(y)`; subclasses skip building the distribution."""
@@ -134,8 +173,10 @@ class Likelihood(ABC):
 
         def information(output: Tensor) -> Tensor:
             diagonal = self.target_shape(output) == output.shape[1:]
-            found = fisher(lambda some: self.distribution(some, precise), output, diagonal=diagonal)
-            return found.reshape(len(output), -1) if diagonal else found
+            matrices = fisher(
+                lambda some: self.distribution(some, precise), output, diagonal=diagonal
+            )
+            return matrices.reshape(len(output), -1) if diagonal else matrices
 
         return MatrixHessian(information)
 
@@ -155,6 +196,13 @@ class Likelihood(ABC):
         return None
 
 
+class TargetError(DataError):
+    """A target that the likelihood rules out, with what a table needs to name it in its own way."""
+
+    row: int
+    reason: str
+
+
 def reshape_targets(y: Tensor, shape: tuple[int, ...], output: Tensor) -> Tensor:
     """Reshape `y` to (rows, *shape), which may only add or drop axes of length one."""
     if y.shape[1:] == shape:
@@ -167,13 +215,23 @@ def reshape_targets(y: Tensor, shape: tuple[int, ...], output: Tensor) -> Tensor
     return y.reshape(len(y), *shape)
 
 
+def check_known(y: Tensor, first_row: int, remedy: str, ignore_nan: bool = False) -> None:
+    """Raise `DataError` naming the first target that is infinite or, unless allowed, NaN."""
+    if y.is_floating_point():
+        check_finite({"y": y.masked_fill(y.isnan(), 0)}, first_row)
+        check_finite({} if ignore_nan else {"y": y}, first_row, remedy)
+
+
 def refuse_targets(y: Tensor, wrong: Tensor, first_row: int, reason: str) -> None:
     """Raise `DataError` naming the first row with a `wrong` target."""
     if len(bad := wrong.nonzero()):
-        raise DataError(
-            f"y has the value {y[tuple(bad[0])].item():g} in row {first_row + int(bad[0, 0])} "
-            f"(counting from 0), but {reason}."
+        row = first_row + int(bad[0, 0])
+        value = y[tuple(bad[0])].item()
+        error = TargetError(
+            f"y has the value {value:g} in row {row} (counting from 0), but {reason}."
         )
+        error.row, error.reason = row, reason
+        raise error
 
 
 def is_counted(y: Tensor, ignore_index: int | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import transform_to, transforms
 
-from pyrobnn.models.likelihoods.summaries import enumerated, moments
+from pyrobnn.models.likelihoods.summaries import enumerated, is_enumerable, moments
 
 _NODES, _REACH = 64, 4.0  # out to sinh(4) = 27 scales, in steps of an eighth of one at the centre
 
@@ -27,7 +27,7 @@ def fisher(distribution: Callable[[Tensor], Any], output: Tensor, *, diagonal: b
     """
     with torch.inference_mode(False), torch.enable_grad(), pyro.validation_enabled(False):
         precise = output.detach().double()
-        nodes, weights = _quadrature(distribution(precise))
+        nodes, weights = quadrature(distribution(precise))
         copies = precise.expand(len(nodes), *output.shape).clone().requires_grad_()
         log_probs = distribution(copies).log_prob(nodes).where(weights > 0, 0)
         if diagonal:
@@ -44,9 +44,9 @@ def fisher(distribution: Callable[[Tensor], Any], output: Tensor, *, diagonal: b
 
 
 @torch.no_grad()
-def _quadrature(distribution: Any) -> tuple[Tensor, Tensor]:
+def quadrature(distribution: Any) -> tuple[Tensor, Tensor]:
     """Return values of each entry and their probabilities, both (nodes, N, ...)."""
-    if distribution.has_enumerate_support:
+    if is_enumerable(distribution):
         outcomes, probs = enumerated(distribution)
         return outcomes.expand_as(probs), probs
     mean, variance = moments(distribution)
@@ -61,7 +61,8 @@ def _quadrature(distribution: Any) -> tuple[Tensor, Tensor]:
         widths = edges.diff(dim=0)  # runs of whole numbers, each scored at its middle
         nodes, log_widths = edges[:-1] + (widths - 1).clamp_min(0) / 2, widths.log()
     else:
-        move, middles = transform_to(distribution.support), (steps[1:] + steps[:-1]) / 2
+        support = getattr(distribution, "component_distribution", distribution).support
+        move, middles = transform_to(support), (steps[1:] + steps[:-1]) / 2
         center = move.inv(mean)
         scale = scale * (-move.log_abs_det_jacobian(center, mean)).exp()
         if move != transforms.identity_transform:

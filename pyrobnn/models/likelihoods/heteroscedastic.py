@@ -9,14 +9,14 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn.curvature.hessians import DiagonalHessian
+from pyrobnn.curvature.autodiff.hessians import DiagonalHessian
 from pyrobnn.errors import DataError
 from pyrobnn.models.likelihoods.noise import NOISE, Scale, ScaledNoise, fitted_noise
 
 _UNIT = 10.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Heteroscedastic(ScaledNoise):
     """y ~ N(mean, (scale · g(s))²), where the network returns the mean and the noise term s.
 
@@ -29,9 +29,13 @@ class Heteroscedastic(ScaledNoise):
     Attributes:
         scale: The noise where s = 0. As for `Gaussian`: one number, one per target, or left out to
             be learned.
+        ignore_nan: Whether a NaN target is left out of the fit and of every score.
     """
 
     scale: Scale = None
+
+    def num_outputs(self, size: int) -> int:
+        return 2 * size
 
     def resolve(self, output: Tensor, y: Tensor | None) -> Self:
         if output.ndim < 2 or output.shape[-1] % 2:
@@ -60,14 +64,15 @@ class Heteroscedastic(ScaledNoise):
 
     def log_prob(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         mean, noise = self.mean_and_noise(output, values)
-        return -0.5 * ((y - mean) / noise).square() - noise.log() - 0.5 * math.log(math.tau)
+        z = (self._filled(y) - mean) / noise
+        return self._masked(-0.5 * z.square() - noise.log() - 0.5 * math.log(math.tau), y)
 
     def gradient(
         self, output: Tensor, y: Tensor, values: Mapping[str, Tensor], weight: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
         mean, noise = self.mean_and_noise(output, values)
-        z = (mean - y).div_(noise)
-        by_log_noise = (1 - z.square()).mul_(weight)
+        z = self._masked(mean - y, y).div_(noise)
+        by_log_noise = self._masked(1 - z.square(), y).mul_(weight)
         by_term = output.chunk(2, -1)[1].square().add_(_UNIT**2).rsqrt_().mul_(by_log_noise)
         slope = torch.cat([z.mul_(weight).div_(noise), by_term], -1)
         if self.scale is not None:
@@ -83,7 +88,7 @@ class Heteroscedastic(ScaledNoise):
 
     def misfit(self, output: Tensor, y: Tensor, values: Mapping[str, Tensor]) -> Tensor | None:
         mean, noise = self.mean_and_noise(output, values)
-        return ((y - mean) / noise).square() if NOISE in values else None
+        return (self._masked(y - mean, y) / noise).square() if NOISE in values else None
 
     def _means(self, output: Tensor) -> Tensor:
         return output.chunk(2, -1)[0]

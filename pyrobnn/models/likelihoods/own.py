@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyrobnn.errors import IncompatibleError
 from pyrobnn.models.likelihoods import LIKELIHOODS, Bernoulli, Categorical, Likelihood
+from pyrobnn.models.likelihoods.observed import Observed
 from pyrobnn.models.likelihoods.summaries import moments
 from pyrobnn.settings import declare
 
@@ -17,7 +18,7 @@ _COPIES = 7  # a length that a real axis is unlikely to share
 @torch.no_grad()
 def check_own(likelihood: Likelihood, output: Tensor, y: Tensor) -> None:
     """Raise `IncompatibleError` unless the likelihood can be fitted, predicted with and saved."""
-    if type(likelihood) in LIKELIHOODS.values():
+    if type(likelihood) in LIKELIHOODS.values() or isinstance(likelihood, Observed):
         return
     fault = _declaration_fault(likelihood) or _site_fault(likelihood, output)
     if fault := fault or _distribution_fault(likelihood, output, y):
@@ -25,8 +26,6 @@ def check_own(likelihood: Likelihood, output: Tensor, y: Tensor) -> None:
 
 
 def _declaration_fault(likelihood: Likelihood) -> str | None:
-    if type(likelihood).__name__ in LIKELIHOODS:
-        return "would load as the built-in one of that name; rename it"
     if not dataclasses.is_dataclass(likelihood):
         return "must be a @dataclass(frozen=True), so that its settings can be saved"
     if loose := vars(likelihood).keys() - {field.name for field in dataclasses.fields(likelihood)}:
@@ -55,19 +54,20 @@ def _site_fault(likelihood: Likelihood, output: Tensor) -> str | None:
 
 def _distribution_fault(likelihood: Likelihood, output: Tensor, y: Tensor) -> str | None:
     values, shape = likelihood.typical_values(output), likelihood.target_shape(output)
-    found = likelihood.distribution(output, values)
-    if found.event_shape:
+    returned = likelihood.distribution(output, values)
+    if returned.event_shape:
         return "must return a distribution of single entries; drop `to_event` or `Independent`"
-    if likelihood.task == "regression" and len(found.batch_shape) != output.ndim:
+    if likelihood.task == "regression" and len(returned.batch_shape) != output.ndim:
         return "must keep the output's axes: write output[..., :1] rather than output[..., 0]"
-    if found.batch_shape != (len(output), *shape):
+    if returned.batch_shape != (len(output), *shape):
         return (
-            f"gives rows of shape {tuple(found.batch_shape[1:])} where {shape} are expected; "
+            f"gives rows of shape {tuple(returned.batch_shape[1:])} where {shape} are expected; "
             f"define `target_shape` to say so"
         )
     likelihood.check(output, y)
-    y = likelihood.align(output, y)
-    expected = found.log_prob(y)
+    y = likelihood.align(output, likelihood.outcomes(y, shape))
+    y = y.nan_to_num(0) if likelihood.ignore_nan else y
+    expected = returned.log_prob(y)
     if not torch.allclose(likelihood.log_prob(output, y, values), expected, 1e-3, 1e-4, True):
         return "has a `log_prob` that is not its distribution's; derive it from Likelihood itself"
     if type(likelihood).gradient is not Likelihood.gradient:
@@ -84,14 +84,16 @@ def _distribution_fault(likelihood: Likelihood, output: Tensor, y: Tensor) -> st
         return "must allow leading axes for draws: index from the end, as in output[..., :1]"
     if likelihood.task == "regression":
         try:
-            moments(found)
+            moments(returned)
         except NotImplementedError:
-            return f"needs a distribution with `mean` and `variance`, unlike {type(found).__name__}"
+            return (
+                f"needs a distribution with `mean` and `variance`, unlike {type(returned).__name__}"
+            )
         try:
             likelihood.cdf(output, y, values)
         except NotImplementedError:
             return (
                 f"needs a method cdf(output, y, values) for its intervals, since "
-                f"{type(found).__name__} has none"
+                f"{type(returned).__name__} has none"
             )
     return None

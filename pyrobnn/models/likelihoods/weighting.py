@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.errors import SettingError
-from pyrobnn.settings import check_positive
+from pyrobnn.settings import Positive, check
 
 BALANCED = "balanced"
 ClassWeights: TypeAlias = tuple[float, ...] | tuple[tuple[float, ...], ...] | str | None
@@ -27,7 +27,7 @@ def as_class_weights(given: Any, owner: str, *, by_label: bool = False) -> Class
     if by_label and all(isinstance(part, list | tuple) for part in given):
         return tuple(as_class_weights(part, owner) for part in given)  # type: ignore[return-value]
     for weight in given:
-        check_positive(f"Each of {owner}(class_weights=...)", weight)
+        check(f"Each of {owner}(class_weights=...)", weight, Positive)
     return tuple(map(float, given))
 
 
@@ -49,13 +49,13 @@ def balance(counts: Tensor) -> Any:
 
 
 class Reweighted(dist.TorchDistribution):
-    """Draws as `base` does, but scores by `log_prob`, which weights labels or ignores some."""
+    """Draws as `base` does, but scores by `log_prob`, which weights, softens or ignores targets."""
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self, base: Any, log_prob: Callable[[Tensor], Tensor]) -> None:
         self.base, self._log_prob = base, log_prob
-        super().__init__(base.batch_shape, validate_args=False)
+        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
 
     @property
     def support(self) -> Any:
@@ -68,4 +68,5 @@ class Reweighted(dist.TorchDistribution):
         return self.base.sample(torch.Size(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_prob(value).expand(torch.broadcast_shapes(value.shape, self.batch_shape))
+        entries = self._log_prob(value)
+        return entries.expand(torch.broadcast_shapes(entries.shape, self.batch_shape))

@@ -8,6 +8,7 @@ from pyrobnn.models.nets.mlp import MLP
 from pyrobnn.models.nets.resnet import ResNet18
 from pyrobnn.models.nets.resnet20 import ResNet20
 from pyrobnn.models.nets.small_resnet import SmallResNet
+from pyrobnn.models.nets.table import TableNet
 from pyrobnn.models.nets.transformer import TransformerClassifier
 from pyrobnn.network import FRN
 
@@ -20,6 +21,7 @@ __all__ = [
     "ResNet18",
     "ResNet20",
     "SmallResNet",
+    "TableNet",
     "TransformerClassifier",
     "WideLeNet",
 ]
@@ -28,6 +30,7 @@ NETS: dict[str, type[nn.Module]] = {
     net.__name__: net
     for net in (
         MLP,
+        TableNet,
         LeNet,
         WideLeNet,
         ResNet18,

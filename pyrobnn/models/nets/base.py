@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from pyrobnn.settings import check_count
+from pyrobnn.settings import Count, check
 
 
 class BuiltIn(nn.Module):
@@ -13,7 +13,7 @@ class BuiltIn(nn.Module):
     def __init__(self, sizes: dict[str, int], **options: Any) -> None:
         super().__init__()
         for name, size in sizes.items():
-            check_count(name, size)
+            check(name, size, Count)
         self._arguments = {name: int(size) for name, size in sizes.items()} | options
 
     def declaration(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from pyrobnn.errors import SettingError
 from pyrobnn.models.nets.activations import activation_layer
 from pyrobnn.models.nets.base import BuiltIn
-from pyrobnn.settings import check_count
+from pyrobnn.settings import Whole, check
 
 
 class LeNet(BuiltIn):
@@ -34,7 +34,7 @@ class LeNet(BuiltIn):
         padding: int = 0,
     ) -> None:
         sizes = {"in_channels": in_channels, "num_classes": num_classes, "image_size": image_size}
-        check_count("padding", padding, minimum=0)
+        check("padding", padding, Whole)
         super().__init__(sizes, activation=activation, padding=int(padding))
         side = ((image_size + 2 * padding - 4) // 2 - 4) // 2
         if side < 1:

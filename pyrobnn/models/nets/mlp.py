@@ -5,10 +5,9 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from pyrobnn.errors import SettingError
 from pyrobnn.models.nets.activations import activation_layer
 from pyrobnn.models.nets.base import BuiltIn
-from pyrobnn.settings import check_count
+from pyrobnn.settings import Count, check
 
 
 class MLP(BuiltIn):
@@ -31,10 +30,7 @@ class MLP(BuiltIn):
         hidden: Sequence[int] = (50,),
         activation: str = "relu",
     ) -> None:
-        if not isinstance(hidden, list | tuple):
-            raise SettingError(f"hidden must list the widths, such as [50, 50], not {hidden!r}.")
-        for width in hidden:
-            check_count("Each width in hidden", width)
+        check("hidden", hidden, Sequence[Count])
         sizes = {"in_features": in_features, "out_features": out_features}
         super().__init__(sizes, hidden=[int(width) for width in hidden], activation=activation)
         widths = [int(width) for width in (in_features, *hidden)]

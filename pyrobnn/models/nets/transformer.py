@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pyrobnn.data.words import PADDING
+from pyrobnn.data.tables.words import PADDING
 from pyrobnn.errors import DataError, SettingError
 from pyrobnn.models.nets.base import BuiltIn
 

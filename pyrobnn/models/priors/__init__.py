@@ -7,6 +7,7 @@ from pyrobnn.models.priors.hierarchical import Hierarchical
 from pyrobnn.models.priors.iid import IID
 from pyrobnn.models.priors.isotropic import Isotropic
 from pyrobnn.models.priors.joint_normal import JointNormal
+from pyrobnn.models.priors.log_scale import LogScale
 from pyrobnn.models.priors.low_rank import LowRank
 from pyrobnn.models.priors.matrix_normal import MatrixNormal
 from pyrobnn.models.priors.rank_one import RankOne
@@ -19,6 +20,7 @@ __all__ = [
     "Frozen",
     "Hierarchical",
     "Isotropic",
+    "LogScale",
     "LowRank",
     "MatrixNormal",
     "Point",
@@ -34,6 +36,7 @@ PRIORS: dict[str, type[Prior]] = {
         Expanded,
         IID,
         Hierarchical,
+        LogScale,
         LowRank,
         RankOne,
         ScaleMixture,

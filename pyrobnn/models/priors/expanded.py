@@ -5,17 +5,16 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from pyrobnn.errors import SettingError
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.factors import Factor
 from pyrobnn.models.priors.isotropic import Isotropic
 from pyrobnn.models.sites import Site, normal_site
 from pyrobnn.network import Block
-from pyrobnn.settings import check_count, check_fields, check_positive
+from pyrobnn.settings import Count, Positive, Settings, Whole
 
 
 @dataclass(frozen=True)
-class Expanded(Prior):
+class Expanded(Settings, Prior):
     """W = P₁ ⋯ P_left V Q₁ ⋯ Q_right and b = P₁ ⋯ P_left v, with normal entries in every factor.
 
     This is another prior on W than `Isotropic`, not the same one in other coordinates: its tails
@@ -39,22 +38,15 @@ class Expanded(Prior):
             layer. First and last mean the order in which the network registers its layers.
     """
 
-    left: int = 1
-    right: int = 1
+    left: Whole = 1
+    right: Whole = 1
     _: KW_ONLY
-    scale: float | None = None
-    factor_scale: float | None = None
-    rank: int | None = None
-    max_width: int = 512
+    scale: Positive | None = None
+    factor_scale: Positive | None = None
+    rank: Whole | None = None
+    max_width: Count = 512
     outer: bool = False
     merges = True
-
-    def __post_init__(self) -> None:
-        check_fields(self, check_count, "left", "right", "rank", minimum=0)
-        check_fields(self, check_count, "max_width")
-        check_fields(self, check_positive, "scale", "factor_scale")
-        if not isinstance(self.outer, bool):
-            raise SettingError(f"Expanded(outer=...) must be True or False, not {self.outer!r}.")
 
     def sites(self, block: Block, like: Tensor) -> list[Site]:
         left, right = self._factors(block)

@@ -11,11 +11,11 @@ from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.isotropic import default_scale
 from pyrobnn.models.sites import Site, normal_site
 from pyrobnn.network import Block
-from pyrobnn.settings import check_fields, check_positive
+from pyrobnn.settings import Positive, Settings
 
 
 @dataclass(frozen=True)
-class Hierarchical(Prior):
+class Hierarchical(Settings, Prior):
     """A layer's weights and bias are N(0, τ²), where log τ ~ N(log scale, spread²).
 
     It is written without a funnel, as W = (τ / scale) V with V ~ N(0, scale²). The sites are
@@ -30,12 +30,9 @@ class Hierarchical(Prior):
         spread: The standard deviation of log τ. At 1, 95% of the prior is within a factor of 7.
     """
 
-    scale: float | None = None
+    scale: Positive | None = None
     _: KW_ONLY
-    spread: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_fields(self, check_positive, "scale", "spread")
+    spread: Positive = 1.0
 
     def sites(self, block: Block, like: Tensor) -> list[Site]:
         median = self._median(block)

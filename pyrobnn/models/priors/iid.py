@@ -46,8 +46,8 @@ class IID(Prior):
                 f"{tuple(given.batch_shape + given.event_shape)}."
             )
         try:
-            own = cast(given, torch.zeros(()))
-            own.log_prob(biject_to(own.support)(torch.zeros(())))
+            converted = cast(given, torch.zeros(()))
+            converted.log_prob(biject_to(converted.support)(torch.zeros(())))
         except NotImplementedError:
             raise SettingError(
                 f"IID needs a continuous distribution with a log_prob, and {given} is not one."

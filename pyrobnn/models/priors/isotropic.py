@@ -8,7 +8,7 @@ from torch import Tensor
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.sites import Site, normal_site
 from pyrobnn.network import Block
-from pyrobnn.settings import check_fields, check_positive
+from pyrobnn.settings import Positive, Settings
 
 
 def default_scale(block: Block) -> float:
@@ -23,7 +23,7 @@ def default_scale(block: Block) -> float:
 
 
 @dataclass(frozen=True)
-class Isotropic(Prior):
+class Isotropic(Settings, Prior):
     """Every weight and bias of a layer is an independent N(0, scale²).
 
     Attributes:
@@ -31,10 +31,7 @@ class Isotropic(Prior):
             sqrt(8 / fan_in), and Laplace retunes it.
     """
 
-    scale: float | None = None
-
-    def __post_init__(self) -> None:
-        check_fields(self, check_positive, "scale")
+    scale: Positive | None = None
 
     def sites(self, block: Block, like: Tensor) -> list[Site]:
         scale = self.gaussian_scale(block)

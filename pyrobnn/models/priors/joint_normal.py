@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn.curvature.autodiff.whitening import DenseRoot
 from pyrobnn.curvature.layout import BlockLayout
-from pyrobnn.curvature.whitening import DenseRoot
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.learned import Source, fallback, has_shapes, white_name, white_sites

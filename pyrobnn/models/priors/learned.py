@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn.data.provenance import Exposure
+from pyrobnn.data.inputs.labels import Labels
+from pyrobnn.data.rows.provenance import Exposure
 from pyrobnn.errors import IncompatibleError, SettingError
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.deterministic import Frozen
@@ -23,10 +24,12 @@ class Source:
     Attributes:
         seen: All that it depends on.
         buffers: Its network's buffers, which its weights were fitted under.
+        labels: The names of its columns, whose order its weights follow.
     """
 
     seen: tuple[Exposure, ...]
     buffers: Mapping[str, Tensor]
+    labels: Labels = field(default_factory=Labels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +58,13 @@ class Inherited(Frozen):
 
 def load_inherited(module: nn.Module, plan: Mapping[Block, Prior]) -> None:
     """Write the values of a plan's `Inherited` blocks into a model's own copy of its network."""
-    own: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    tensors: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     for prior in plan.values():
         if isinstance(prior, Inherited):
-            for name in own.keys() & prior.values.keys():
-                own[name].detach().copy_(prior.values[name])
+            for name in tensors.keys() & prior.values.keys():
+                own = tensors[name]  # which may share its memory with the user's network
+                if not own.equal(value := prior.values[name].to(own)):
+                    own.data = value.expand_as(own).clone()
 
 
 def white_name(parameter: str) -> str:
@@ -82,11 +87,11 @@ def fallback(block: Block, known: Mapping[str, Tensor] | Tensor) -> Prior:
     """Return the prior of a head whose shape has changed; raise for any other block."""
     if block.last:
         return Isotropic()
-    own = known if isinstance(known, Tensor) else known.get(block.weight)
+    mean = known if isinstance(known, Tensor) else known.get(block.weight)
     shape = block.matrix_shape if isinstance(known, Tensor) else block.shape
     raise IncompatibleError(
         f"The prior for {block.name!r} is for the shape "
-        f"{'of other layers' if own is None else tuple(own.shape)}, but here it has {shape}"
+        f"{'of other layers' if mean is None else tuple(mean.shape)}, but here it has {shape}"
         f"{' with its bias as a last column' * (isinstance(known, Tensor) and bool(block.bias))}. "
         f"Only the last layer may change shape. Give this one a prior of its own: "
         f"prior | dict.fromkeys({list(block.shapes)}, Isotropic())."

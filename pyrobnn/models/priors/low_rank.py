@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal
 
 from torch import Tensor
 
@@ -15,11 +16,11 @@ from pyrobnn.models.priors.isotropic import Isotropic, default_scale
 from pyrobnn.models.sites import Site
 from pyrobnn.network import Block
 from pyrobnn.network.factored import factor_names
-from pyrobnn.settings import check_choice, check_count, check_fields, check_positive
+from pyrobnn.settings import Count, Positive, Settings
 
 
 @dataclass(frozen=True)
-class LowRank(Prior):
+class LowRank(Settings, Prior):
     """W = A Bᵀ, with independent entries in A, (outputs, rank), and in B, (inputs, rank).
 
     A convolution's inputs are its channels times its taps, and an embedding's outputs are its
@@ -43,27 +44,21 @@ class LowRank(Prior):
             layer if no rank is given. Left out, it holds under the catch-all pattern "*" alone.
     """
 
-    rank: int | None = None
+    rank: Count | None = None
     _: KW_ONLY
-    energy: float | None = None
+    energy: Positive | None = None
     entries: Prior = field(default_factory=Isotropic)
-    start: str | None = None
-    max_norm: float | None = None
+    start: Literal["random", "svd"] | None = None
+    max_norm: Positive | None = None
     fallback: bool | None = None
 
     def __post_init__(self) -> None:
-        check_fields(self, check_count, "rank")
-        check_fields(self, check_positive, "energy", "max_norm")
-        check_fields(self, check_choice, "start", choices=("random", "svd"))
         check_entries("LowRank", self.entries)
+        super().__post_init__()
         if self.energy is not None and self.energy > 1:
             raise SettingError(f"LowRank(energy=...) is a share, at most 1, not {self.energy!r}.")
         if self.energy is not None and self.rank is not None:
             raise SettingError("LowRank takes a rank or an energy, not both.")
-        if not isinstance(self.fallback, bool | None):
-            raise SettingError(
-                f"LowRank(fallback=...) must be True or False, not {self.fallback!r}."
-            )
 
     @property
     def scale(self) -> float | None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn.curvature import kronecker_sums
-from pyrobnn.curvature.whitening import KroneckerRoot
+from pyrobnn.curvature.autodiff.whitening import KroneckerRoot
+from pyrobnn.curvature.structures import kronecker_sums
 from pyrobnn.errors import SettingError
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.priors.learned import Source, as_numbers, fallback, white_name, white_sites

@@ -48,8 +48,8 @@ class RankOne(Prior):
         return {block.weight: matrix.reshape(base.shape)} | bias
 
     def initialize(self, block: Block, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        own = (weights[name] for name in block.shapes)
-        values = dict(zip(_base(block).shapes, own, strict=True))
+        parameters = (weights[name] for name in block.shapes)
+        values = dict(zip(_base(block).shapes, parameters, strict=True))
         for part in _gains(block):
             zeros = weights[block.weight].new_zeros(part.shape)
             values |= self._entries.initialize(part, {part.weight: zeros})

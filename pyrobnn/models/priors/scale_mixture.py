@@ -13,11 +13,13 @@ from pyrobnn.errors import SettingError
 from pyrobnn.models.priors.base import Prior
 from pyrobnn.models.sites import Site
 from pyrobnn.network import Block
-from pyrobnn.settings import check_fields, check_positive
+from pyrobnn.settings import Positive, Settings
+
+_SPIKE_SCALE = math.exp(-6)
 
 
 @dataclass(frozen=True)
-class ScaleMixture(Prior):
+class ScaleMixture(Settings, Prior):
     """Every parameter is from (1 - spike_share) N(0, scale²) + spike_share N(0, spike_scale²).
 
     With `VI()` this is Bayes by Backprop. As `LowRank(entries=...)` or `RankOne(entries=...)` it
@@ -29,13 +31,13 @@ class ScaleMixture(Prior):
         spike_share: The probability of the narrow one.
     """
 
-    scale: float = 1.0
-    spike_scale: float = math.exp(-6)
+    scale: Positive = 1.0
+    spike_scale: Positive = _SPIKE_SCALE
     _: KW_ONLY
-    spike_share: float = 0.5
+    spike_share: Positive = 0.5
 
     def __post_init__(self) -> None:
-        check_fields(self, check_positive, "scale", "spike_scale", "spike_share")
+        super().__post_init__()
         if self.spike_share >= 1:
             raise SettingError(
                 f"ScaleMixture(spike_share=...) must be below 1, not {self.spike_share!r}. For "

@@ -1,8 +1,8 @@
 """PAC-Bayes certificates with their parts, or the reason that a posterior has none."""
 
 from pyrobnn import bounds
-from pyrobnn.diagnostics.certificate import Certificate, complete, prepare, round_up
 from pyrobnn.diagnostics.comparison import Entry
+from pyrobnn.diagnostics.guarantees.certificate import Certificate, complete, prepare, round_up
 from pyrobnn.diagnostics.reporting.parts import Cell, Evidence, Part, Section, Table, Text, number
 from pyrobnn.errors import DataError, IncompatibleError
 
@@ -29,12 +29,14 @@ def build(evidence: Evidence) -> Section | None:
     ]
     if not entries:
         return None
-    found = [given.get(e.name) or _attempt(evidence, e, len(entries)) for e in entries]
-    issued = [(e, c) for e, c in zip(entries, found, strict=True) if isinstance(c, Certificate)]
+    certificates = [given.get(e.name) or _attempt(evidence, e, len(entries)) for e in entries]
+    issued = [
+        (e, c) for e, c in zip(entries, certificates, strict=True) if isinstance(c, Certificate)
+    ]
     parts: list[Part] = [
         Text(
             "A certificate is an upper bound on how often a network drawn from the posterior errs "
-            "on new rows. It needs no held-out data, and it does not cover the averaged or "
+            "on new rows. It needs no test set, and it does not cover the averaged or "
             "linearised prediction that the rest of this page scores."
         )
     ]
@@ -45,7 +47,7 @@ def build(evidence: Evidence) -> Section | None:
             "error. The KL from the prior and the union bound over what was tried are in nats."
         )
         parts.append(Text(legend, note=True))
-    for entry, result in zip(entries, found, strict=True):
+    for entry, result in zip(entries, certificates, strict=True):
         said = result.notes if isinstance(result, Certificate) else [f"No certificate. {result}"]
         parts += [Text(f"`{entry.name}`: {sentence}", note=True) for sentence in said]
     sentences = [

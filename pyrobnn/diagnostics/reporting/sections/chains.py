@@ -1,7 +1,6 @@
 """R-hat, effective sample size, and ArviZ's trace and rank plots, for Markov chains."""
 
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.convergence import MAX_RHAT, MIN_ESS, Convergence
 from pyrobnn.diagnostics.plots.draws import draw_chains, quantity_name
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
@@ -16,10 +15,21 @@ from pyrobnn.diagnostics.reporting.parts import (
     Text,
     number,
 )
+from pyrobnn.inference.chains.convergence import (
+    MAX_RHAT,
+    MIN_ESS_PER_CHAIN,
+    USABLE_ESS,
+    USABLE_RHAT,
+    Convergence,
+)
 
 ORDER = 40
 
-_UNJUDGED = {
+_GRADES = {
+    "converged": "The chains have converged.",
+    "nearly converged": "The chains have nearly converged.",
+    "sparse": "The chains agree, but are worth too few draws.",
+    "unmixed": "The chains have not converged.",
     "short": "The chains are too short for R-hat and ESS.",
     "broken": "Some draws give NaN or infinity, so there is no R-hat or ESS.",
     "stuck": "A chain never moved, so R-hat and ESS would mean nothing.",
@@ -36,9 +46,11 @@ def build(evidence: Evidence) -> Section | None:
             Text(
                 f"A sampler's chains should all tell the same story. R-hat compares them, and "
                 f"should be under {MAX_RHAT}. ESS, the effective sample size, is how many "
-                f"independent draws they are worth, and should be over {MIN_ESS}. Both are "
-                f"computed on what the network predicts, since different weights can give the "
-                f"same function. A lone chain is cut in two."
+                f"independent draws they are worth, and should be over {MIN_ESS_PER_CHAIN} a chain "
+                f"in both bulk and tail. Up to an R-hat of {USABLE_RHAT} and down to a bulk ESS of "
+                f"{USABLE_ESS} in all, chains have nearly converged; worse figures are marked. "
+                f"Both are computed on what the network predicts, since different weights can give "
+                f"the same function. A lone chain is cut in two."
             ),
             Text(
                 "Each shade is a chain. Traces (upper row) should overlap and show no trend. "
@@ -63,14 +75,14 @@ def build(evidence: Evidence) -> Section | None:
 
 def _chains(entry: Entry, chains: Convergence, color: str) -> list[Part]:
     if not chains.mixing:
-        return [Text(_UNJUDGED[chains.status])]
+        return [Text(_GRADES[chains.status])]
     rows = [
         [
             Cell(quantity_name(name), "words"),
             f"{chains.num_chains} × {chains.length:,}",
-            Cell(number(mixing.rhat), "bad" if mixing.rhat > MAX_RHAT else ""),
+            Cell(number(mixing.rhat), "bad" if mixing.rhat > USABLE_RHAT else ""),
             number(mixing.worst_rhat),
-            Cell(number(mixing.ess_bulk, 0), "bad" if mixing.ess_bulk < MIN_ESS else ""),
+            Cell(number(mixing.ess_bulk, 0), "bad" if mixing.ess_bulk < USABLE_ESS else ""),
             number(mixing.ess_tail, 0),
         ]
         for name, mixing in chains.mixing.items()
@@ -85,4 +97,8 @@ def _chains(entry: Entry, chains: Convergence, color: str) -> list[Part]:
         for kind in ("trace", "rank")
         for name in shown
     ]
-    return [Table(columns, rows), Gallery(pictures, columns=len(shown))]
+    return [
+        Text(_GRADES[chains.status]),
+        Table(columns, rows),
+        Gallery(pictures, columns=len(shown)),
+    ]

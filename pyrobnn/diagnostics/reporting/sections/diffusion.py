@@ -55,14 +55,14 @@ def build(evidence: Evidence) -> Section | None:
 
 def _row(evidence: Evidence, entry: Entry) -> list[object]:
     settings, learned = entry.post.record.settings, entry.post.record.learned
-    drift, found = float(entry.post.sample_stats["drift"].mean()), len(learned["spectrum"])
+    drift, pairs = float(entry.post.sample_stats["drift"].mean()), len(learned["spectrum"])
     return [
         evidence.method(entry),
         settings["walk"],
         settings["solver"],
         number(settings["num_steps"], 0),
-        number(min(settings["rank"], found), 0),
-        number(found, 0),
+        number(min(settings["rank"], pairs), 0),
+        number(pairs, 0),
         Cell(number(drift), "bad" if drift > learned["drift_limit"] else ""),
         number(learned["linear_drift"]),
         f"{learned['kernel_share']:.2%}",

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pyrobnn.arviz_compat import Array
+from pyrobnn.diagnostics.chains.exploration import weight_stats
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.exploration import weight_stats
-from pyrobnn.diagnostics.metrics import Array
 from pyrobnn.diagnostics.plots import fits
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
@@ -53,8 +53,8 @@ def build(evidence: Evidence) -> Section | None:
 
 
 def _figures(entry: Entry, stats: dict[str, Array]) -> list[float]:
-    own = entry.post.sample_stats
-    kinetic = [own.get(f"{kind}_temperature") for kind in ("kinetic", "expansion")]
+    statistics = entry.post.sample_stats
+    kinetic = [statistics.get(f"{kind}_temperature") for kind in ("kinetic", "expansion")]
     steps = [stats[name][:, 1:] for name in ("distance", "relative_distance")]
     return [
         entry.post.record.settings.get("temperature", 1.0),

@@ -1,7 +1,7 @@
 """PSIS-LOO with its Pareto k, or without training rows, the influence of the held-out ones."""
 
+from pyrobnn.diagnostics.chains.loo import MIN_DRAWS
 from pyrobnn.diagnostics.comparison import Entry
-from pyrobnn.diagnostics.loo import MIN_DRAWS
 from pyrobnn.diagnostics.plots.draws import draw_pareto_k, pareto_k
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
@@ -42,17 +42,17 @@ def build(evidence: Evidence) -> Section | None:
 def _loo(evidence: Evidence) -> list[Part]:
     rows = []
     for entry in evidence.entries:
-        found = evidence.table.loc[entry.name]
+        row = evidence.table.loc[entry.name]
         doubts = "; ".join(entry.loo_doubts)
         rows.append(
             [
                 evidence.method(entry),
                 *(
-                    f"{number(found[value], 1)} ± {number(found[error], 1)}" if entry.loo else "–"
+                    f"{number(row[value], 1)} ± {number(row[error], 1)}" if entry.loo else "–"
                     for value, error in (("loo_elpd", "loo_se"), ("loo_elpd_diff", "loo_dse"))
                 ),
-                number(found["p_loo"], 1),
-                f"{abs(found['loo_weight']):.0%}" if entry.loo else "–",
+                number(row["p_loo"], 1),
+                f"{abs(row['loo_weight']):.0%}" if entry.loo else "–",
                 *_k_cells(entry),
                 Cell("sound", "good")
                 if not doubts
@@ -68,7 +68,7 @@ def _loo(evidence: Evidence) -> list[Part]:
             "each would be predicted had it been left out. The elpd is that total log score, and "
             "higher is better. The estimate fails for rows with a high Pareto k. A low k does not "
             "vouch for an approximate or tempered posterior: draws that are too narrow score well "
-            "here and poorly on new rows. Where LOO and the ranking differ, trust held-out rows."
+            "here and poorly on new rows. Where LOO and the ranking differ, trust new rows."
         ),
         Table([*columns, "Largest k", "Rows over the limit", "Standing"], rows),
     ]
@@ -85,14 +85,14 @@ def _held_out(evidence: Evidence) -> list[Part]:
         Text(
             "Leave-one-out cross-validation (LOO) needs the rows that the posteriors were fitted "
             "to. For true LOO, call `report(..., train=(x_train, y_train))`. The ranking above "
-            "does not need it, since its rows are held out already."
+            "does not need it, if its rows are new to the posteriors."
         ),
         Text(
-            "What follows is not LOO. It is the Pareto k of each held-out row's likelihood across "
+            "What follows is not LOO. It is the Pareto k of each scored row's likelihood across "
             "the draws. A high k marks a row that few draws explain: it would move the posterior "
             "if it were added, and a score averaged over draws is noisy there."
         ),
-        Table(["Method", "Largest held-out k", "Rows over the limit"], rows),
+        Table(["Method", "Largest k", "Rows over the limit"], rows),
     ]
 
 

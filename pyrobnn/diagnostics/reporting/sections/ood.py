@@ -15,7 +15,7 @@ from pyrobnn.diagnostics.reporting.parts import (
     Text,
     column,
 )
-from pyrobnn.diagnostics.scores import detection, doubt
+from pyrobnn.diagnostics.scores.evaluation import detection, doubt
 from pyrobnn.errors import DataError
 
 ORDER = 70
@@ -43,10 +43,10 @@ def build(evidence: Evidence) -> Section | None:
     sentences = []
     for name, x in evidence.ood.items():
         try:
-            found, sentence = _detect(evidence, str(name), x)
+            detection, sentence = _detect(evidence, str(name), x)
         except DataError as error:
             raise DataError(f"In ood[{name!r}]: {error}") from None
-        parts += found
+        parts += detection
         sentences.append(sentence)
     return Section("Out of distribution", parts, sentences=sentences)
 
@@ -64,15 +64,15 @@ def _detect(evidence: Evidence, name: str, x: Any) -> tuple[list[Part], str]:
     columns: dict[str, Any] = {"Method": [evidence.method(entry) for entry in entries]}
     for measure in measures:
         for metric, best in _METRICS.items():
-            values = [own[f"{metric}_{measure}"] for own in scores]
+            values = [scored[f"{metric}_{measure}"] for scored in scores]
             columns[f"{metric.upper()}, {DOUBTS[measure]}"] = column(values, best)
     auroc, winner, measure = max(
         (
-            (own[f"auroc_{measure}"], entry.name, measure)
-            for entry, own in zip(entries, scores, strict=True)
+            (scored[f"auroc_{measure}"], entry.name, measure)
+            for entry, scored in zip(entries, scores, strict=True)
             for measure in measures
         ),
-        key=lambda found: found[0],
+        key=lambda candidate: candidate[0],
     )
     sentence = (
         f"The highest AUROC for spotting {name} as unfamiliar is {auroc:.3f}, from the "

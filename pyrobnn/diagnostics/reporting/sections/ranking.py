@@ -1,9 +1,12 @@
-"""The ranking by held-out log score, with cost, and ArviZ's comparison of the same scores."""
+"""The ranking by held-out log score, with cost, and the stacking weights."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from pyrobnn.diagnostics.plots import LABELS, plot_ranking, plot_stacking
 from pyrobnn.diagnostics.reporting.figures import panel, picture
@@ -21,6 +24,7 @@ from pyrobnn.diagnostics.reporting.parts import (
     number,
     three_figures,
 )
+from pyrobnn.diagnostics.scores.metrics import standard_error
 
 ORDER = 10
 
@@ -31,6 +35,11 @@ _GLOSSARY = {
     "classification": "Brier is the squared error of the probabilities. ECE is the mean gap "
     "between confidence and accuracy over 15 bins. For both, lower is better.",
 }
+_BASELINES = (
+    "The grey rows are baselines from scikit-learn, on the same columns. Part of the training rows "
+    "chose the linear model's penalty and the number of trees."
+)
+_GREY = "#b9c0cc"
 _BEST: dict[str, Any] = {
     "accuracy": max,
     "coverage": lambda values: min(values, key=lambda value: abs(value - 0.9)),
@@ -43,19 +52,25 @@ def build(evidence: Evidence) -> Section | None:
     if not evidence.entries:
         return None
     table, best = evidence.table, evidence.entries[0]
-    others = [key for key in best.scores.summary if key != "nll"]
-    gaps = zip(table["nll_diff"][1:], table["nll_diff_se"][1:], strict=True)
+    rows = [(evidence.method(e), e.scores, e.post.record.seconds) for e in evidence.entries]
+    rows += [(Name(one.name, _GREY), one.scores, one.seconds) for one in evidence.baselines]
+    rows.sort(key=lambda row: (math.isnan(row[1].summary["nll"]), row[1].summary["nll"]))
+    names, scores, seconds = zip(*rows, strict=True)
+    figures = {key: [one.summary[key] for one in scores] for key in best.scores.summary}
+    with np.errstate(invalid="ignore"):
+        gaps = [scores[0].log_score - one.log_score for one in scores[1:]]
     columns: dict[str, Any] = {
-        "Method": [evidence.method(entry) for entry in evidence.entries],
-        "NLL": column(table["nll"].tolist(), min),
-        "Behind the best": ["–", *(f"{number(gap)} ± {number(error)}" for gap, error in gaps)],
+        "Method": names,
+        "NLL": column(figures.pop("nll"), min),
+        "Behind the best": [
+            "–",
+            *(f"{number(g.mean())} ± {number(standard_error(g))}" for g in gaps),
+        ],
         **{
-            LABELS[key]: column(table[key].tolist(), _BEST.get(key, min), _form(key, table[key]))
-            for key in others
+            LABELS[key]: column(values, _BEST.get(key, min), _form(key, values))
+            for key, values in figures.items()
         },
-        "Parameters": [number(count, 0) for count in table["parameters"]],
-        "Fit time": [f"{seconds:,.1f} s" for seconds in table["seconds"]],
-        "Gradient steps": [number(steps, 0) for steps in table["gradient_steps"]],
+        "Fit time": [f"{spent:,.1f} s" for spent in seconds],
     }
     parts: list[Part] = [
         Text(
@@ -66,7 +81,9 @@ def build(evidence: Evidence) -> Section | None:
         Table(list(columns), list(zip(*columns.values(), strict=True))),
         Text(_GLOSSARY[best.post.task], note=True),
     ]
-    if table["elpd"].notna().sum() > 1:
+    if evidence.baselines:
+        parts.append(Text(_BASELINES, note=True))
+    if table["elpd"].notna().sum() > 1 and evidence.preprocessing is None:
         parts += _comparison(evidence)
     return Section("Ranking", parts)
 
@@ -78,9 +95,9 @@ def _comparison(evidence: Evidence) -> list[Part]:
         for plot in (plot_ranking, plot_stacking)
     )
     return [
-        Heading(Name("ArviZ's comparison")),
+        Heading(Name("Gaps and stacking")),
         Text(
-            "`az.compare` on the same scores. Left: a bar that reaches the dashed line is within "
+            "The same scores, summed. Left: a bar that reaches the dashed line is within "
             "one standard error of the best. Right: each method's share in the mixture that "
             "predicts these rows best. Shared weight means that they err on different rows."
         ),

@@ -36,10 +36,10 @@ def build(evidence: Evidence) -> Section | None:
     for ax, entry in zip(axes, entries, strict=True):
         ax.set_ylim(0, top)
         pictures.append(picture(ax, f"Risk and coverage of {entry.name}", evidence.method(entry)))
-    values = [[own[math.ceil(kept * len(own)) - 1] for own in curves] for kept in _KEPT]
-    values.append([own.mean() for own in curves])
+    values = [[curve[math.ceil(kept * len(curve)) - 1] for curve in curves] for kept in _KEPT]
+    values.append([curve.mean() for curve in curves])
     form = three_figures(values[0]) if regression else "{:.1%}".format
-    cells = [column(own, min, form) for own in values]
+    cells = [column(curve, min, form) for curve in values]
     headers = ["Method", "All rows", *(f"Surest {kept:.0%}" for kept in _KEPT[1:]), "Area"]
     reading = Text(
         f"Suppose that a method answers only for the rows it is surest of, and passes the rest "

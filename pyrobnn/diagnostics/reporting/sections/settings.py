@@ -7,7 +7,7 @@ from typing import Any
 
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.reporting.parts import Evidence, Listing, Part, Section, Text
-from pyrobnn.posterior.stacked import StackedPosterior
+from pyrobnn.posterior.forms.stacked import StackedPosterior
 
 ORDER = 90
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from pyrobnn.diagnostics.calibration import FALSE_ALARMS
 from pyrobnn.diagnostics.comparison import Entry
 from pyrobnn.diagnostics.reporting.parts import Cell, Evidence, Section, Table, Text, number
-from pyrobnn.diagnostics.slicing import input_slices, rank_slices
-from pyrobnn.diagnostics.verdict import Finding
+from pyrobnn.diagnostics.reporting.verdict import Finding
+from pyrobnn.diagnostics.scores.calibration import FALSE_ALARMS
+from pyrobnn.diagnostics.slices import input_slices, rank_slices
+from pyrobnn.models import Gaussian
 
 ORDER = 22
 
@@ -17,17 +18,19 @@ def build(evidence: Evidence) -> Section | None:
     """Return the section, if there are held-out rows enough to cut."""
     entries = [entry for entry in evidence.entries if not entry.seen]
     by_input = input_slices(entries[0].post, evidence.data) if entries else []
+    if entries and (screening := entries[0].screening) is not None:
+        by_input = [(name, rule, picked[screening.kept]) for name, rule, picked in by_input]
     rows, findings, tried = [], [], 0
     for entry in entries:
         table = rank_slices(entry.post, entry.scores, by_input)
         worst = table[table["flagged"]] if table["flagged"].any() else table.head(1)
         shown = list(worst.drop_duplicates("feature").head(_SHOWN).itertuples())
-        rows += [[evidence.method(entry), *_cells(found)] for found in shown]
+        rows += [[evidence.method(entry), *_cells(piece)] for piece in shown]
         tried = max(tried, len(table))
         # A fault of the whole has been named already, and shows in most slices too.
         known = entry.miscalibration.label if entry.miscalibration else None
-        new = [found for found in shown if found.flagged and _fault(found) != known]
-        findings += [_finding(entry, found) for found in new[:1]]
+        new = [piece for piece in shown if piece.flagged and _fault(piece) != known]
+        findings += [_finding(entry, piece) for piece in new[:1]]
     if not rows:
         return None
     reading = Text(
@@ -45,28 +48,29 @@ def build(evidence: Evidence) -> Section | None:
     return Section("Worst slices", [reading, Table(columns, rows), note], findings=findings)
 
 
-def _cells(found: Any) -> list[object]:
+def _cells(piece: Any) -> list[object]:
     return [
-        Cell(found.slice, "words"),
-        number(found.rows, 0),
-        Cell(found.measure, "words"),
-        f"{found.stated:.1%}",
-        Cell(f"{found.found:.1%}", "bad" if found.flagged else ""),
-        "< 0.001" if found.p_value < 0.001 else number(found.p_value),
-        Cell(_fault(found), "flag") if found.flagged else Cell("no fault shown", "good"),
+        Cell(piece.slice, "words"),
+        number(piece.rows, 0),
+        Cell(piece.measure, "words"),
+        f"{piece.stated:.1%}",
+        Cell(f"{piece.found:.1%}", "bad" if piece.flagged else ""),
+        "< 0.001" if piece.p_value < 0.001 else number(piece.p_value),
+        Cell(_fault(piece), "flag") if piece.flagged else Cell("no fault shown", "good"),
     ]
 
 
-def _fault(found: Any) -> str:
-    return "overconfident" if found.found < found.stated else "underconfident"
+def _fault(piece: Any) -> str:
+    return "overconfident" if piece.found < piece.stated else "underconfident"
 
 
-def _finding(entry: Entry, found: Any) -> Finding:
-    where = f"On the {found.rows:,} rows with {found.slice.replace('`', chr(39))}"
+def _finding(entry: Entry, piece: Any) -> Finding:
+    where = f"On the {piece.rows:,} rows with {piece.slice.replace('`', chr(39))}"
     if entry.post.task == "regression":
-        seen = f"its {found.stated:.0%} intervals hold {found.found:.1%} of the targets"
-        remedy = "`Heteroscedastic()` if the noise varies between rows, or else a wider network"
+        seen = f"its {piece.stated:.0%} intervals hold {piece.found:.1%} of the targets"
+        is_even = type(entry.post.model.likelihood) is Gaussian
+        remedy = "`Heteroscedastic()`, which lets the noise vary between rows" * is_even
     else:
-        seen = f"it is {found.stated:.1%} sure on average but {found.found:.1%} right"
-        remedy = "more training rows of that kind, or a wider network"
-    return Finding(entry.name, f"{_fault(found)} in a slice", f"{where}, {seen}.", remedy)
+        seen = f"it is {piece.stated:.1%} sure on average but {piece.found:.1%} right"
+        remedy = ""
+    return Finding(entry.name, f"{_fault(piece)} in a slice", f"{where}, {seen}.", remedy)

@@ -22,7 +22,7 @@ from pyrobnn.diagnostics.reporting.parts import (
     Text,
     number,
 )
-from pyrobnn.diagnostics.sensitivity import hyperparameters, importance, scores, tradeoff
+from pyrobnn.diagnostics.sweeps.sensitivity import hyperparameters, importance, scores, tradeoff
 
 ORDER = 80
 
@@ -48,7 +48,7 @@ def build(evidence: Evidence) -> Section | None:
     ]
     sentences = []
     for model in nll["model"].values.tolist():
-        own = settings[settings["model"] == model]
+        of_model = settings[settings["model"] == model]
         prefix = f"{model}: " if nll.sizes["model"] > 1 else ""
         order = list(effects["nll"].loc[model].index) if keys else []
         across = max(2, len(order)) if len(order) <= 4 else 3
@@ -66,9 +66,9 @@ def build(evidence: Evidence) -> Section | None:
                 across,
             ),
             Heading(Name(f"{prefix}{'Fit against robustness' if len(shifts) > 1 else 'Best fit'}")),
-            *_tradeoff(own, order, shifted=len(shifts) > 1),
+            *_tradeoff(of_model, order, shifted=len(shifts) > 1),
         ]
-        sentences += _sentences(model, own, effects["nll"].loc[model] if keys else None, keys)
+        sentences += _sentences(model, of_model, effects["nll"].loc[model] if keys else None, keys)
     return Section("Sensitivity", parts, sentences=sentences)
 
 

@@ -3,7 +3,9 @@
 import math
 
 from pyrobnn.diagnostics.comparison import Entry, kl_weight, vi_settings
+from pyrobnn.diagnostics.guarantees.spectra import factored_ranks
 from pyrobnn.diagnostics.plots import plot_complexity
+from pyrobnn.diagnostics.plots.fits import plot_singular_values
 from pyrobnn.diagnostics.reporting.figures import panel, picture
 from pyrobnn.diagnostics.reporting.parts import (
     WIDTH,
@@ -16,9 +18,7 @@ from pyrobnn.diagnostics.reporting.parts import (
     Text,
     number,
 )
-from pyrobnn.diagnostics.spectra import factored_ranks, plot_singular_values
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.posterior.size import count_parameters
 
 ORDER = 46
 
@@ -45,7 +45,7 @@ def build(evidence: Evidence) -> Section | None:
             "is what a bound adds to the training error, so it says nothing from 1 up. It is "
             "measured at the dot; elsewhere it supposes the same KL for each entry of a factor."
         )
-        pictures = [found for entry in factored for found in _pictures(evidence, entry)]
+        pictures = [picture for entry in factored for picture in _pictures(evidence, entry)]
         parts += [Text(text), Gallery(pictures, columns=2)]
     sentences = [
         f"{entry.name} had a KL weight of {kl_weight(entry.post):g}, so it is tempered."
@@ -66,7 +66,7 @@ def _row(evidence: Evidence, entry: Entry) -> list[object]:
         evidence.method(entry),
         vi_settings(post)["guide"],
         f"{kl_weight(post):g}",
-        number(count_parameters(post), 0),
+        number(post.count_parameters(), 0),
         number(kl, 1),
         number(kl / post.record.num_data),
     ]

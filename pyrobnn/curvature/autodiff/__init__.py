@@ -1,0 +1,1 @@
+"""A network's Jacobians, row by row and as products."""

@@ -1,0 +1,1 @@
+"""The top eigenpairs of a curvature that is never formed."""

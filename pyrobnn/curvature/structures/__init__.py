@@ -1,0 +1,1 @@
+"""The forms in which a curvature is kept: full, Kronecker, diagonal and low-rank."""

@@ -1,0 +1,1 @@
+"""A network's inputs: tensors from any container, and the labels that order them."""

@@ -1,0 +1,1 @@
+"""Labelled rows of a known number, read in batches."""

@@ -1,0 +1,1 @@
+"""Tables: their columns as features, their splits, and what their rows leave unknown."""

@@ -1,0 +1,1 @@
+"""Diagnostics of draws, through ArviZ."""

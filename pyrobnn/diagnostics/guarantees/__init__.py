@@ -1,0 +1,1 @@
+"""Guarantees: PAC-Bayes certificates, generalisation bounds and conformal sets."""

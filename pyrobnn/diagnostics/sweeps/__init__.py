@@ -1,0 +1,1 @@
+"""How a Laplace posterior's scores depend on its settings."""

@@ -1,0 +1,1 @@
+"""The choice of a method when `fit` is given none."""

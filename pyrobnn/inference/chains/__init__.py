@@ -1,0 +1,1 @@
+"""What every method that collects draws shares."""

@@ -1,1 +1,0 @@
-"""Guides that work under plain `pyro.infer.SVI` and `Predictive`."""

@@ -1,0 +1,1 @@
+"""Variational learning at about the cost of Adam (Shen et al., 2024)."""

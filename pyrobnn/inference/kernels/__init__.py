@@ -1,1 +1,0 @@
-"""Kernels that work under plain `pyro.infer.MCMC`."""

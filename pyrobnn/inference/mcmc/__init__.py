@@ -1,0 +1,1 @@
+"""Markov chain Monte Carlo: SGHMC, PX-SGHMC and NUTS."""

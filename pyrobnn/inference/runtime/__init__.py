@@ -1,0 +1,1 @@
+"""What long work needs: workers, checkpoints, progress bars and memory limits."""

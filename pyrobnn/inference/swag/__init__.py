@@ -1,0 +1,1 @@
+"""Stochastic weight averaging with a Gaussian over the iterates."""

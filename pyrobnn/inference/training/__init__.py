@@ -1,0 +1,1 @@
+"""Training by an optimiser: MAP, which other methods also start from."""

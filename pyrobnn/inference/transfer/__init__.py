@@ -1,0 +1,1 @@
+"""Fitting one task after another."""

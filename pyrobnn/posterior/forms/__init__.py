@@ -1,0 +1,1 @@
+"""The forms of a posterior, one to a file."""

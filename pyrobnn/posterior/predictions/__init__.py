@@ -1,0 +1,1 @@
+"""Predictive distributions, and how a network's outputs become them."""

@@ -1,0 +1,1 @@
+"""A posterior as a plain module, which `torch.export` can trace."""

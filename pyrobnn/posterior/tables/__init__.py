@@ -1,0 +1,1 @@
+"""Predictions from raw table rows, averaged over what the rows leave unknown."""
