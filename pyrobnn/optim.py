@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from pyrobnn import seeds
 from pyrobnn.errors import DivergenceError, IncompatibleError, SettingError
-from pyrobnn.inference.ivon.update import Update, default_temperature
+from pyrobnn.inference.ivon.update import Update
+from pyrobnn.inference.training.tempering import affordable_temperature
 from pyrobnn.models import BNN, Frozen, Isotropic, Likelihood
 from pyrobnn.models.sites import Values
 from pyrobnn.network.copying import COMPILED
@@ -179,7 +180,7 @@ class IVON(torch.optim.Optimizer):
             rows = group["num_data"]
             update = Update(
                 **{key: group[key] for key in ("num_data", "num_steps", "hessian", "beta2")},
-                temperature=group["temperature"] or default_temperature(rows, size),
+                temperature=group["temperature"] or affordable_temperature(rows, size),
                 decay=1 / (rows * group["prior_scale"] ** 2),
                 size=size,
                 seed=seeds.derive(group["seed"], at),

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.errors import IncompatibleError
-from pyrobnn.inference.ivon.update import Update, default_temperature
+from pyrobnn.inference.ivon.update import Update
 from pyrobnn.inference.method import Method
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.training.backoff import backing_off
 from pyrobnn.inference.training.loop import default_epochs, train, training_mode
 from pyrobnn.inference.training.rules import OptimizerRule
+from pyrobnn.inference.training.tempering import default_temperature
 from pyrobnn.models import BNN, Isotropic
 from pyrobnn.models.pyro_model.model import PyroModel
 from pyrobnn.models.sites import Values
@@ -33,8 +34,7 @@ class IVON(Method):
         batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
         lr: The first rate, as for SGD on the mean loss; it falls along a cosine. Left out, each
             weight's follows the size of its gradients.
-        temperature: Multiplies the variances. Left out, it is 1, and less for a classifier with
-            many weights for its rows.
+        temperature: Multiplies the variances. Left out, it is chosen as for `VI`.
     """
 
     epochs: Count | None = None
@@ -50,23 +50,21 @@ class IVON(Method):
 
     def infer(self, problem: Problem) -> Posterior:
         model, size = problem.model, problem.batch_size(self.batch_size)
+        temperature = self.temperature or default_temperature(problem, model.num_random)
         if model.network.has_adapters:  # a fan-in says nothing of a factor's size
             model = model.replace(
                 plan=model.plan | dict.fromkeys(model.open_blocks(), Isotropic(1.0))
             )
-        return backing_off(
-            lambda lr: self._train(replace(problem, model=model), size, lr), self.lr, 1.0
-        )
+        method, problem = replace(self, temperature=temperature), replace(problem, model=model)
+        return backing_off(lambda lr: method._train(problem, size, lr), self.lr, 1.0)
 
     def _train(self, problem: Problem, size: int, lr: float) -> Posterior:
         problem = replace(problem, model=problem.model.with_weights(weights := problem.start(0)))
         model, rows, target = problem.model, len(problem.rows), problem.target()
         per_epoch = math.ceil(rows / size)
         usual = _ADAPTER_EPOCHS if model.network.has_adapters else default_epochs(per_epoch, _STEPS)
-        epochs, temperature = self.epochs or usual, self.temperature or 1.0
-        if self.temperature is None and model.likelihood.task == "classification":
-            labels = rows * math.prod(problem.target_shape)
-            temperature = default_temperature(labels, target.layout.size)
+        epochs, temperature = self.epochs or usual, self.temperature
+        assert temperature
         update = Update(
             num_data=rows,
             num_steps=epochs * per_epoch,
@@ -98,7 +96,7 @@ class IVON(Method):
         model = model.with_weights(model.weights(target.constrain(rule.state["mean"])))
         shapes = problem.target_shape, tuple(problem.probe.output.shape[1:])
         posterior = MeanFieldPosterior(model, *shapes, loc, scale)
-        settled = replace(self, epochs=epochs, batch_size=size, temperature=temperature)
+        settled = replace(self, epochs=epochs, batch_size=size)
         posterior.record = settled.record(gradient_steps=steps)
         return posterior
 

@@ -24,12 +24,6 @@ from pyrobnn.models.sites import Values
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _FIRST_STEPS, _USUAL_BATCH = 10, 32
 _FIRST_SPREAD = 0.1  # at most, as a share of the weights' own size
-_FREE_WEIGHTS, _ROWS_PER_WEIGHT = 100, 10
-
-
-def default_temperature(num_data: int, size: int) -> float:
-    """Return 1 for few weights, and else what keeps the draws' cost under 0.05 nats a row."""
-    return min(1.0, num_data / max(1, _ROWS_PER_WEIGHT * (size - _FREE_WEIGHTS)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,9 +20,12 @@ class MeanFieldELBO:
     Attributes:
         parameters: `loc`, log `scale` and `extra` zeros, in the one vector that Adam updates.
         noise: The standard normal numbers behind the last draw.
+        temperature: A factor on the entropy within the KL.
+        speedup: The factor on the optimiser's rate for `log_scale`.
     """
 
-    resumable = ("_generator", "_gradients")
+    resumable = ("_generator", "_gradients", "temperature", "speedup")
+    temperature = speedup = 1.0
 
     def __init__(
         self,
@@ -63,7 +66,8 @@ class MeanFieldELBO:
     def loss(self) -> float:
         """Return the loss at the draw and batch of the last `gradient`."""
         cross_entropy = self._target.quadratic(self.loc) + self._variance() @ self._precision / 2
-        divergence = self._gradients.prior_weight * (cross_entropy - self._entropy())
+        entropy = self.temperature * self._entropy()
+        divergence = self._gradients.prior_weight * (cross_entropy - entropy)
         return float(self._gradients.potential() + divergence)
 
     def _through_draw(self, step: Tensor, kl_weight: float) -> None:
@@ -83,7 +87,7 @@ class MeanFieldELBO:
             self._scale_slope.addcmul_(self._scale, stiffness, value=kl_weight)
         if self._offset is not None:
             self._loc_slope.sub_(self._offset, alpha=kl_weight)
-        self._scale_slope.mul_(self._scale).sub_(kl_weight)
+        self._scale_slope.mul_(self._scale).sub_(kl_weight * self.temperature)
         return self._slope
 
     def _variance(self) -> Tensor:
@@ -137,7 +141,8 @@ class CorrelatedELBO(MeanFieldELBO):
         else:
             inner = coupling.mT @ coupling
             inner.diagonal().add_(1)
-            slope.addmm_(coupling, torch.linalg.inv_ex(inner).inverse, alpha=-kl_weight)
+            weight = kl_weight * self.temperature
+            slope.addmm_(coupling, torch.linalg.inv_ex(inner).inverse, alpha=-weight)
         slope.mul_(self._unit)
         return self._add_exact_terms(self._precision * (1 + coupling.square().sum(1)), kl_weight)
 

@@ -19,9 +19,11 @@ from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.inference.training.backoff import backing_off
 from pyrobnn.inference.training.folds import unseen_rows
 from pyrobnn.inference.training.loop import default_epochs, train
-from pyrobnn.inference.training.rules import Adam, default_lr
+from pyrobnn.inference.training.rules import default_lr
+from pyrobnn.inference.training.tempering import default_temperature
 from pyrobnn.inference.vi.elbo import CorrelatedELBO, MeanFieldELBO
 from pyrobnn.inference.vi.guide import AutoSingular, check_low_rank, first_scale
+from pyrobnn.inference.vi.rates import ScalesFaster, scale_speedup
 from pyrobnn.inference.vi.stopping import PredictiveStopping
 from pyrobnn.inference.vi.svi import train_guide
 from pyrobnn.models import BNN
@@ -57,8 +59,11 @@ class VI(Method):
         epochs: Passes over the data. Left out, enough for about 4000 steps, and at least 10.
         batch_size: Left out, the loader's, or all rows if that is cheap, or 128.
         lr: Adam's first rate. Left out, 0.25 / sqrt(weights), within 0.001 to 0.02, and lower if
-            that diverges.
+            that diverges. A named guide's log scales move faster, so that they settle.
         kl_weight: The factor on the KL term. Only at 1 is the objective the ELBO.
+        temperature: The factor on the entropy within the KL term, which scales the variances and
+            leaves the prior's pull on the means. Left out, it is below 1 for a network that has
+            many weights for its rows, unless `kl_weight` or the scales of normal priors are given.
         anneal: The share of the steps over which that factor rises linearly from 0.
         init_scale: The first standard deviation of every entry. Left out, it is 1% of the prior's,
             all of a learned prior's, or for a factor a tenth of its first means' size.
@@ -72,6 +77,7 @@ class VI(Method):
     batch_size: Count | None = None
     lr: Positive | None = None
     kl_weight: Positive = 1.0
+    temperature: Positive | None = None
     anneal: NonNegative = 0.0
     init_scale: Positive | None = None
     patience: Count | None = None
@@ -92,6 +98,10 @@ class VI(Method):
             object.__setattr__(self, "guide", "singular")
         if not callable(self.guide):
             check("VI(guide=...)", self.guide, Guide)
+        elif self.temperature not in (None, 1):
+            raise SettingError(
+                "A Pyro guide takes no temperature; use kl_weight, or a named guide."
+            )
         if self.rank is not None and self.guide != "low_rank":
             raise SettingError(
                 "VI(rank=...) is the rank of the covariance under guide='low_rank'. The rank of "
@@ -138,9 +148,10 @@ class VI(Method):
         if self.patience is not None and problem.valid is None:
             raise SettingError("VI(patience=...) needs held-out rows; pass them to fit as valid=.")
         first = default_lr(problem.target(points=True).layout.size)
-        return backing_off(lambda lr: replace(self, lr=lr)._train(problem), self.lr, first)
+        usual = self.lr or first
+        return backing_off(lambda lr: replace(self, lr=lr)._train(problem, usual), self.lr, first)
 
-    def _train(self, problem: Problem) -> Posterior:
+    def _train(self, problem: Problem, first_lr: float) -> Posterior:
         weights = problem.start(0)
         problem = replace(problem, model=problem.model.with_weights(weights))
         target, batch_size = problem.target(points=True), problem.batch_size(self.batch_size)
@@ -148,8 +159,11 @@ class VI(Method):
         epochs = self.epochs or default_epochs(per_epoch, _STEPS)
         hasty = self.epochs is None and problem.valid is not None
         rank = min(math.isqrt(target.num_latent), 16) if self.guide == "low_rank" else None
+        is_given = self.kl_weight != 1 or callable(self.guide)
+        temperature = 1.0 if is_given else default_temperature(problem, target.num_latent)
         method = replace(
             self,
+            temperature=self.temperature or temperature,
             epochs=epochs,
             batch_size=batch_size,
             patience=self.patience or (math.ceil(0.4 * epochs) if hasty else None),
@@ -157,10 +171,16 @@ class VI(Method):
         )
         start = target.initial(weights, problem.pass_size())
         stopping = method._stopping(problem, problem.valid, per_epoch) if problem.valid else None
-        fit = method._traced if callable(self.guide) else method._untraced
+        speedup = scale_speedup(first_lr, epochs * per_epoch)
+        fit = method._traced if callable(self.guide) else partial(method._untraced, speedup=speedup)
         posterior, steps = fit(problem, target, start, epochs * per_epoch, stopping)
 
         notes = [f"The KL term had weight {self.kl_weight:g}."]
+        method = replace(method, temperature=posterior.record.settings.get("temperature", 1.0))
+        if method.temperature != 1:
+            notes.append(
+                f"The temperature was {method.temperature:.2g}; at 1 the fit is the ELBO's."
+            )
         if stopping is not None and problem.valid is not None:
             notes.append(
                 f"Kept the state after epoch {math.ceil(stopping.best_step / per_epoch):,}, the "
@@ -197,8 +217,9 @@ class VI(Method):
         start: Tensor,
         steps: int,
         stopping: PredictiveStopping | None,
+        speedup: float,
     ) -> tuple[Posterior, int]:
-        assert self.batch_size and self.lr
+        assert self.batch_size and self.lr and self.temperature
         locs, sites = target.layout.unflatten(start), [s for s in target.sites if not s.point]
         scales = [
             start.new_full(site.shape, self.init_scale or first_scale(site, locs[site.name]))
@@ -208,6 +229,7 @@ class VI(Method):
         arguments = (target, start, scale, self.batch_size, problem.seed)
         correlated = self.guide in ("low_rank", "full")
         elbo = CorrelatedELBO(*arguments, self.rank) if correlated else MeanFieldELBO(*arguments)
+        elbo.temperature, elbo.speedup = self.temperature, speedup
         posterior = partial(_posterior, problem, target, elbo, self.guide == "full")
 
         def stop(step: int) -> bool:
@@ -216,7 +238,7 @@ class VI(Method):
         taken = train(
             elbo.parameters,
             lambda step: elbo.gradient(self.kl_weight_at(step, steps)),
-            Adam(),
+            ScalesFaster(elbo),
             steps=steps,
             lr=self.lr,
             label=problem.label,
@@ -226,7 +248,9 @@ class VI(Method):
         )
         if stopping is not None:
             stopping.restore([elbo.parameters])
-        return posterior(), taken
+        fitted = posterior()
+        fitted.record = fitted.record.with_settings(temperature=elbo.temperature)
+        return fitted, taken
 
     def _traced(
         self,

@@ -356,3 +356,39 @@ def test_on_cuda(guide):
     model, data = pb.BNN(small_net(), prior, likelihood=pb.Gaussian()), regression()
     post = pb.fit(model, data, pb.VI(guide=guide, epochs=5), valid=data, device="cuda")
     assert post.predict(data[0]).std.isfinite().all() and post.kl_divergence() > 0
+
+
+@pytest.mark.parametrize("guide", ["mean_field", "full"])
+def test_a_temperature_scales_the_variances_and_leaves_the_means(guide):
+    post = pb.fit(linear_model(), (X, Y), pb.VI(guide=guide, temperature=0.25, epochs=1500))
+    draws = weight_and_bias(post.sample(4000))
+    variances = COVARIANCE.diagonal() if guide == "full" else 1 / COVARIANCE.inverse().diagonal()
+    torch.testing.assert_close(draws.var(0), 0.25 * variances, rtol=0.15, atol=0)
+    assert ((draws.mean(0) - MEAN).abs() < 0.2 * variances.sqrt()).all()
+
+
+def test_the_width_forgets_its_start_at_a_rate_that_suits_a_large_network():
+    model = pb.BNN(pb.MLP(3, 1, hidden=[20, 20]), pb.LowRank(4), likelihood=pb.Gaussian(0.3))
+    x = torch.randn(100, 3)
+    methods = (pb.VI(guide="singular", lr=1e-3, epochs=1000, init_scale=s) for s in (1e-3, 1e-2))
+    posts = (pb.fit(model, (x, x[:, 0].sin()), method) for method in methods)
+    narrow, wide = (post.predict(x).epistemic_std.mean().item() for post in posts)
+    assert narrow == pytest.approx(wide, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("prior", "settings", "expected"),
+    [
+        (pb.Isotropic(), {}, 30 / (501 - 100)),
+        (pb.Isotropic(0.5), {}, 1),
+        (pb.Isotropic(), {"kl_weight": 0.5}, 1),
+        (pb.Isotropic(), {"temperature": 2}, 2),
+    ],
+)
+def test_only_a_large_network_with_nothing_given_is_cooled(prior, settings, expected):
+    model, x = (
+        pb.BNN(pb.MLP(3, 1, hidden=[100]), prior, likelihood=pb.Gaussian(1)),
+        torch.randn(30, 3),
+    )
+    post = pb.fit(model, (x, x[:, 0]), pb.VI(epochs=2, **settings))
+    assert post.record.settings["temperature"] == pytest.approx(expected)

@@ -11,12 +11,14 @@ Fields: TypeAlias = dict[str, Any]
 
 
 def from_format_1(header: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """Regroup SGHMC's one kernel, and rename the state of SGD and of MAP's early stopping."""
+    """Regroup SGHMC's one kernel, rename SGD's and MAP's state, and fill in what VI lacked."""
     if "done" not in header:  # no loop's file
         return header, tensors
     state = header["state"]["fields"]
     if "kernel" in state:
         state["chains"] = _chains(state.pop("kernel")["fields"], state.pop("first"))
+    if "elbo" in state:
+        state["elbo"]["fields"] |= {"temperature": 1.0, "speedup": 1.0}
     if "velocity" in state:
         state["parameters"] = state.pop("position")
     if watch := state.pop("watch", None):
