@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -24,6 +25,8 @@ from pyrobnn.settings import Count, Positive, Several
 _MAX_LR = 0.05
 _STEPS, _BATCH_SIZE, _CURVATURE_BATCHES = 2000, 128, 8
 _CHECKED_ROWS, _CHECKED_DRAWS, _MOST_LOST = 256, 5, 1.0  # the last in nats for each target
+_MOST_GAINED = 0.02
+_RECENTERED = "SGD went on to fit the noise, so the draws are centred on the mode."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,8 @@ class SWAG(AroundMode):
 
     SGD with momentum 0.9 runs from the mode at a constant rate, and snapshots are taken at even
     intervals. Draws come from a normal with their mean, and with half their covariance plus half
-    its diagonal. The noise and any batch statistics stay as they are at the mode.
+    its diagonal. The noise and any batch statistics stay as they are at the mode. Where a
+    regression's training stopped early and SGD goes on to overfit, the mode is the mean instead.
 
     Attributes:
         num_samples: Networks drawn.
@@ -97,12 +101,21 @@ class SWAG(AroundMode):
                 "batch_size.",
             )
 
+        may_overfit = bool(held) and self.training.epochs is None and not problem.pretrained
+
         def fit(lr: float) -> Posterior:
             settled = replace(method, lr=lr)
             snapshots = settled._snapshots(problem, target, position.clone(), interval)
             drawn = draw_like(snapshots, self.num_samples, seeds.generator(problem.seed, "draws"))
-            if self.lr is None:
-                _check_fit(problem, target, position, drawn)
+            lost, mean = _loss_on_mode(problem, target, position), snapshots.mean(0)
+            if overfits := may_overfit and lost(mean) < -_MOST_GAINED:
+                drawn += position - mean
+            # An unstable run need not overflow: it may be thrown to where the network is saturated.
+            usual = statistics.median(map(lost, drawn[:_CHECKED_DRAWS]))
+            if self.lr is None and not usual <= _MOST_LOST:
+                raise DivergenceError(
+                    f"SWAG's networks lost {usual:.3g} nats a target on the mode."
+                )
             values = model.stored(target.constrain(drawn))
             values |= {name: value.expand(self.num_samples, -1) for name, value in held.items()}
             draws = {name: value[None].clone() for name, value in values.items()}
@@ -111,7 +124,7 @@ class SWAG(AroundMode):
             posterior.record = settled.record(
                 learned=mode.record.learned,
                 gradient_steps=steps,
-                notes=mode.record.notes,
+                notes=mode.record.notes + (_RECENTERED,) * overfits,
                 warnings=warnings,
             )
             return posterior
@@ -150,11 +163,10 @@ class SWAG(AroundMode):
         return snapshots
 
 
-def _check_fit(problem: Problem, target: DirectTarget, mode: Tensor, drawn: Tensor) -> None:
-    """Raise if drawn networks, (count, size), fit some training rows far worse than the mode.
-
-    An unstable run need not overflow: it may be thrown to where the network is saturated.
-    """
+def _loss_on_mode(
+    problem: Problem, target: DirectTarget, mode: Tensor
+) -> Callable[[Tensor], float]:
+    """Return a function that tells how much worse a position fits some training rows."""
     model, batches = target.model, target.rows.some_batches(_CHECKED_ROWS, problem.pass_size())
 
     def loss(position: Tensor) -> float:
@@ -165,9 +177,8 @@ def _check_fit(problem: Problem, target: DirectTarget, mode: Tensor, drawn: Tens
             scores.append(model.likelihood.log_prob(output, aligned, target.held).flatten())
         return -float(torch.cat(scores).mean())
 
-    lost = statistics.median(map(loss, drawn[:_CHECKED_DRAWS])) - loss(mode)
-    if not lost <= _MOST_LOST:
-        raise DivergenceError(f"SWAG's networks lost {lost:.3g} nats a target on the mode.")
+    at_mode = loss(mode)
+    return lambda position: loss(position) - at_mode
 
 
 def draw_like(snapshots: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -53,3 +53,12 @@ def test_what_cannot_work_is_said():
         pb.fit(model, data, pb.SWAG(lr=100), pretrained=True)
     with pytest.warns(pb.PyroBNNWarning, match="full batch"):
         pb.fit(model, data, pb.SWAG(batch_size=4, epochs=20), pretrained=True)
+
+
+def test_sgd_that_would_fit_the_noise_leaves_the_mean_at_the_mode():
+    x = torch.randn(1100, 10)
+    y = 0.7 * (x[:, 0] + torch.randn(1100))
+    model, data = pb.BNN(pb.MLP(10, 1), likelihood=pb.Gaussian()), (x[:100], y[:100])
+    mode, post = (pb.fit(model, data, method) for method in (pb.MAP(), pb.SWAG()))
+    errors = [(one.predict(x[100:]).mean - y[100:]).square().mean() for one in (mode, post)]
+    assert "centred on the mode" in post.record.notes[-1] and errors[1] < 1.1 * errors[0]
