@@ -16,7 +16,8 @@ from pyrobnn.posterior.latents import Latents
 from pyrobnn.posterior.serving.members import SERVED, SERVED_HEADS, Linearized, Member, Pooled
 
 _EXACT_SIZE = 1024  # the most weights of a last layer whose covariance is served whole
-_DIRECTIONS, _HEAD_ROWS = 6, 4096  # behind a pooled variance: passes, and contrasts in a last layer
+_DIRECTIONS, _HEAD_ROWS = 5, 4096  # behind a pooled variance: passes, and contrasts in a last layer
+_ADAPTER_DIRECTIONS = 3
 
 
 class Passes:
@@ -30,7 +31,7 @@ class Passes:
     ) -> tuple[Tensor, Tensor]:
         """Return the mean outputs, and the mean variance of a difference of two logits.
 
-        That variance is from `count` drawn functions, at one forward pass each; by default six,
+        That variance is from `count` drawn functions, at one forward pass each; by default five,
         and three for adapters.
         A last layer alone takes one pass in all, and gets it to about 2%.
         """
@@ -94,7 +95,7 @@ class Passes:
             if head and Widened.has_root(model.likelihood.plain, layer):
                 flat = covariance.sample(-(-_HEAD_ROWS // layer.weight.shape[0]), generator)
                 return Widened.by_root(model.network, head, self._in_weights(flat))
-            usual = _DIRECTIONS // 2 if model.network.has_adapters else _DIRECTIONS
+            usual = _ADAPTER_DIRECTIONS if model.network.has_adapters else _DIRECTIONS
             return self._along(covariance.sample(count or usual, generator), None)
 
         return self._kept((head, seed, count), draw)

@@ -57,7 +57,7 @@ def test_a_trained_classifiers_default_is_served_exactly(prior, outputs):
     likelihood = pb.Categorical() if outputs > 1 else pb.Bernoulli()
     post = fitted(small_net(outputs), likelihood, data, None, prior, pretrained=True)
     module = agree(post, data[0], 1e-4, 1e-5)
-    assert (module.error, module.passes) == (0, 7 if prior == pb.Isotropic() else 1)
+    assert (module.error, module.passes) == (0, 6 if prior == pb.Isotropic() else 1)
 
 
 def test_a_last_layers_regression_is_served_exactly_in_raw_units():

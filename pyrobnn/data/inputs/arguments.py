@@ -3,6 +3,7 @@
 Or else a `Collated` batch, whose tensors need not have the rows first.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -122,7 +123,7 @@ def check_finite(
 ) -> None:
     """Raise `DataError` naming the first row, counted from `first_row`, with NaN or infinity."""
     for name, part in parts.items():
-        if part.is_floating_point() and not part.sum().isfinite():
+        if part.is_floating_point() and not math.isfinite(part.sum()):
             bad = (~part.isfinite()).nonzero()
             if len(bad):
                 row, *position = bad[0].tolist()

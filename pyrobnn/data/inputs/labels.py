@@ -47,7 +47,8 @@ class Labels:
     def at(self, x: Any) -> "Labels":
         """Return these labels with the row index of `x`, which is that of its first table."""
         indices = (_index(part) for part in _parts(x).values())
-        return replace(self, index=next((one for one in indices if one is not None), None))
+        index = next((one for one in indices if one is not None), None)
+        return self if index is self.index else replace(self, index=index)
 
     def inputs(self, x: Any) -> Any:
         """Return `x` with each table's columns in the fit's order, and its rows in one order."""

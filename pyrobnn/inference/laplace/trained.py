@@ -19,7 +19,8 @@ from pyrobnn.posterior.predictions.links import pooled
 
 _FEWEST_ROWS, _MOST_ROWS, _VALID_ROWS = 2000, 2000, 10_000
 # The shares in a stand-in for the labels of unseen rows. docs/trained-networks.md has the reasons.
-_OF_LABELS, _OF_LABELS_FOR_HEAD, _OF_GAUSSIAN = 0.75, 0.3, 0.11
+_OF_LABELS, _OF_LABELS_FOR_HEAD, _OF_GAUSSIAN = 0.75, 0.3, 0.12
+_HEAD_SPREAD = 0.4  # a last layer's variance also grows with its inputs' size, on the easiest rows
 _ENOUGH_FREEDOM = 30
 _GRID = [-1.5, -0.5, 0.5, 1.5, 2.5]
 
@@ -46,8 +47,8 @@ def calibrated(posterior: GaussianPosterior, problem: Problem) -> GaussianPoster
         logits, counts = likelihood.logits(mean), class_counts(likelihood, mean, y)
         parts.append((logits.flatten(0, -2), variance.flatten(), counts.flatten(0, -2)))
     logits, variance, counts = (torch.cat(part).double() for part in zip(*parts, strict=True))
+    is_head = problem.model.only_head_is_random(problem.probe)
     if problem.valid is None:
-        is_head = problem.model.only_head_is_random(problem.probe)
         share = _OF_LABELS_FOR_HEAD if is_head else _OF_LABELS
         own = (1 - share - _OF_GAUSSIAN) * logits.softmax(-1)
         doubt = _OF_GAUSSIAN * pooled(logits, variance)[0].exp()
@@ -66,7 +67,7 @@ def calibrated(posterior: GaussianPosterior, problem: Problem) -> GaussianPoster
     # A variance from few directions and classes is noisy, so it is shrunk towards its median.
     trust = min(1.0, plain.passes.degrees_of_freedom(problem.probe) / _ENOUGH_FREEDOM)
     typical = float(pooled(logits, variance)[1].median()) ** 2 - 1
-    spread = math.sqrt(trust / (1 + (1 - trust) * typical))
+    spread = math.sqrt(trust / (1 + (1 - trust) * typical)) * (_HEAD_SPREAD if is_head else 1)
     if problem.valid is not None:
         spread *= widest_harmless(lambda f: best(f * spread)[0], float(counts.sum()))
     factors = {"link_mean": best(spread)[1], "link_spread": spread}

@@ -110,8 +110,8 @@ def pooled(logits: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     The expected entropy is about the entropy over that temperature. For two classes that follows
     from taking the entropy for a Gaussian bump in the logit (Houlsby et al., 2011).
     """
-    temperature = (1 + _PROBIT * variance).sqrt()
-    return (logits / temperature[..., None]).log_softmax(-1), temperature
+    temperature = variance.mul(_PROBIT).add_(1).sqrt()
+    return (logits / temperature.unsqueeze(-1)).log_softmax(-1), temperature
 
 
 def bridge(mean: Tensor, covariance: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ class Readout:
 
 def check_outputs(outputs: Tensor) -> None:
     """Raise rather than let NaN pass as a prediction."""
-    if not outputs.sum() < math.inf and (outputs.isnan() | outputs.isposinf()).any():
+    if not outputs.sum().item() < math.inf and (outputs.isnan() | outputs.isposinf()).any():
         raise DivergenceError(
             "The network's output is not finite for some of these inputs. Check that they are on "
             "the scale of the training data."

@@ -58,11 +58,12 @@ def test_its_passes_estimate_the_exact_covariances_link(prior, tmp_path):
     post = after_the_fact(net, (x.double(), y), prior)
     post.save(tmp_path / "post")
     assert pb.load(tmp_path / "post", net).predict(x).probs.equal(post.predict(x).probs)
-    mean, covariance = post.covariance.output_moments(post.linearization, 3 * x.double())
+    far, post = 3 * x, post.with_predictive(link_spread=1.0)
+    mean, covariance = post.covariance.output_moments(post.linearization, far.double())
     exact = pooled_probit(
         mean * post.predictive.link_mean, covariance * post.predictive.link_spread**2
     )
-    found = post.predict(3 * x, num_samples=3000).log_probs
+    found = post.predict(far, num_samples=3000).log_probs
     torch.testing.assert_close(found, exact, rtol=0.02, atol=0.002)
     assert (exact - (mean * post.predictive.link_mean).log_softmax(1)).abs().max() > 0.05
 
