@@ -159,7 +159,7 @@ def fit(
             workers=workers,
             label=None,
             keeps_partial=on_interrupt == "return" and world_size() == 1,
-            stages_statistics=current,
+            is_format1=not current,
         )
         if method is not None:
             method.check(model)

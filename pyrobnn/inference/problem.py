@@ -42,7 +42,7 @@ class Problem:
         ensemble_seed: In a member, a seed that the other members have too.
         times: A table's time for each row, so that the latest are held out.
         groups: Its group for each row, if groups are held out whole.
-        stages_statistics: Whether untrained batch statistics get a stage of their own.
+        is_format1: Whether it resumes a checkpoint of format 1, and so must keep to that plan.
         scales_fitted: Whether a Pyro model's scales have had theirs.
     """
 
@@ -63,7 +63,7 @@ class Problem:
     ensemble_seed: int | None = None
     times: np.ndarray | None = None
     groups: np.ndarray | None = None
-    stages_statistics: bool = True
+    is_format1: bool = False
     scales_fitted: bool = False
 
     @property

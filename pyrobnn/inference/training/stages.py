@@ -51,7 +51,7 @@ def run(method: Method, problem: Problem) -> Posterior:
 
 def _with_statistics(method: Method, problem: Problem) -> tuple[Problem, Record | None]:
     model = problem.model
-    needed = problem.from_scratch and problem.stages_statistics and not method.trains_statistics
+    needed = problem.from_scratch and not (problem.is_format1 or method.trains_statistics)
     if not (needed and has_untrained(model.network.module, model.frozen_modules())):
         return problem, None
     # A long run shrinks the weights before a norm, and with them any step that is stable.

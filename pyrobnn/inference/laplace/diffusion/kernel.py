@@ -14,6 +14,7 @@ from pyrobnn.inference.laplace.diffusion.network import NetworkGeometry
 from pyrobnn.inference.laplace.diffusion.plan import Solver, make_plan
 from pyrobnn.inference.laplace.diffusion.traced import TracedGeometry, find_mode, moving_sites
 from pyrobnn.inference.laplace.diffusion.walk import (
+    SLACK,
     Geometry,
     Walk,
     fitting_rank,
@@ -80,6 +81,7 @@ class LaplaceDiffusionKernel(Kernel):
         self.rank, self.num_steps, self.walk = rank, num_steps, walk
         self.solver, self.memory_budget_gb = solver, memory_budget_gb
         self._drifts: list[float] = []
+        self._further: Callable[..., Tensor] | None = None
 
     # Pyro's interface: one walk at a time, with unconstrained parameters as a dict.
 
@@ -117,7 +119,9 @@ class LaplaceDiffusionKernel(Kernel):
         """Whether the rank is the kernel's to lower until samples fit the training rows."""
         return self.rank is None and self.walk == "image"
 
-    def start(self, geometry: Geometry, seed: int, *, max_rank: int, num_steps: int) -> None:
+    def start(
+        self, geometry: Geometry, seed: int, *, max_rank: int, num_steps: int, slack: float = SLACK
+    ) -> None:
         """Decompose G at the mode, and settle the rank. `num_steps` serves if none was given."""
         self.geometry, self._seed, self._steps = geometry, seed, self.num_steps or num_steps
         generator = seeds.generator(seed, "mode")
@@ -125,7 +129,11 @@ class LaplaceDiffusionKernel(Kernel):
             self.spectrum = geometry.spectrum(geometry.origin, max_rank, generator)
         self.kept_rank, self.backed_off = self.rank or max_rank, False
         if self.keeps_fit:
-            self.kept_rank = fitting_rank(geometry, self.spectrum, generator)
+            self.kept_rank = fitting_rank(geometry, self.spectrum, generator, slack)
+
+    def extend(self, further: Callable[..., Tensor]) -> None:
+        """Pass each walk's end through `further(offset, generator=...)`."""
+        self._further = further
 
     def draw(self, index: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Take walk number `index`; return the sites' values at its end, and its statistics."""
@@ -139,8 +147,12 @@ class LaplaceDiffusionKernel(Kernel):
                 )
             else:
                 offset, drifts = take_walk(*start, walk=self.walk, generator=generator, **options)
-        path = torch.tensor(drifts, dtype=torch.float64)
-        stats = {"drift": path[-1], "drift_by_step": path, "distance": offset.norm().double().cpu()}
+            path = torch.tensor(drifts, dtype=torch.float64)
+            last = path[-1]
+            if self._further is not None:
+                offset = self._further(offset, generator=generator)
+                last = path.new_tensor(self.geometry.drift(offset))
+        stats = {"drift": last, "drift_by_step": path, "distance": offset.norm().double().cpu()}
         return self.geometry.values(offset), stats
 
     def _setup_network(
@@ -164,7 +176,7 @@ class LaplaceDiffusionKernel(Kernel):
             held = {site.name: values[site.name] for site in model.likelihood.sites(probe.output)}
             model = model.with_weights(model.weights(values))
         geometry = NetworkGeometry(model, rows, held, plan, num_data)
-        self.start(geometry, seed, max_rank=plan.rank, num_steps=plan.num_steps)
+        self.start(geometry, seed, max_rank=plan.rank, num_steps=plan.sizes()[1])
 
     def _setup_traced(self, target: TracedTarget, seed: int) -> None:
         self._target = target

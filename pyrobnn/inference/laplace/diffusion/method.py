@@ -1,6 +1,7 @@
 """Laplace diffusion behind `fit`."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,21 @@ from torch import Tensor
 
 from pyrobnn import seeds
 from pyrobnn.curvature.memory import slices
+from pyrobnn.inference.calibration.matching import matched_to_mode
 from pyrobnn.inference.chains.driver import Sampling, run_chains
+from pyrobnn.inference.laplace.diffusion.excursion import ALLOWED_DRIFT, Excursion
 from pyrobnn.inference.laplace.diffusion.kernel import LaplaceDiffusionKernel
 from pyrobnn.inference.laplace.diffusion.network import NetworkGeometry
 from pyrobnn.inference.laplace.diffusion.plan import Plan, Solver, make_plan
-from pyrobnn.inference.laplace.diffusion.walk import Walk, drift_limit, kernel_share, linear_drift
+from pyrobnn.inference.laplace.diffusion.walk import (
+    SLACK,
+    Walk,
+    drift_limit,
+    kernel_share,
+    linear_drift,
+)
 from pyrobnn.inference.laplace.method import Laplace
-from pyrobnn.inference.laplace.structure import check_gaussian_priors
+from pyrobnn.inference.laplace.structure import Structure, check_gaussian_priors, enough_columns
 from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.runtime.workers import processes
 from pyrobnn.inference.training.map import MAP
@@ -23,12 +32,9 @@ from pyrobnn.models import BNN
 from pyrobnn.models.likelihoods.noise import NOISE
 from pyrobnn.models.sites import Values
 from pyrobnn.posterior import GaussianPosterior, Posterior, Record
-from pyrobnn.settings import (
-    Count,
-    Positive,
-)
+from pyrobnn.settings import Count, NonNegative, Positive
 
-_NEW_ROWS = 500
+_NEW_ROWS, _CURVATURE_ROWS = 500, 4000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +44,19 @@ class LaplaceDiffusion(AroundMode):
     Each step finds eigenpairs (U, λ) of the generalised Gauss-Newton matrix G where the walk now
     is, in units of the prior's scale, and adds N(0, Uᵀ (λ + 1)⁻¹ U / num_steps). The mode and the
     noise are those of `training`. Prior scales that the model leaves out are then tuned by Laplace.
+    By default each walk ends with a move outside those eigenpairs, after which a few Adam steps
+    restore its predictions on the training rows.
 
     Attributes:
         rank: The most eigenpairs that a step uses. Left out, it is as many as the solver finds,
             lowered for the image walk until trial samples fit the training rows. A walk that
             still underfits is then taken again with fewer.
-        num_steps: Steps in a walk; more refine it, and do not lengthen it. Left out, 4 to 16.
+        num_steps: Steps in a walk; more refine it, and do not lengthen it. Left out, 1 to 16.
         num_samples: Walks. Left out, 10 to 50, by the cost of a step.
         walk: "image" moves within the eigenpairs, "kernel" outside them with the prior's variance,
             and "full" does both. Only "image" keeps a network fitting.
+        kernel_length: How far that last move goes, in units of the prior's scale; 0 for none.
+            Left out, it is as far as samples still fit, and 0 with a `rank` or another `walk`.
         solver: "sketch" estimates G from max(`rank`, 1000) rows of its root, and is exact if there
             are no more. "lanczos" multiplies by G over all rows, about 5 × `rank` times a step.
             "auto" takes "lanczos" where the sketch would drop rows and save little.
@@ -59,6 +69,7 @@ class LaplaceDiffusion(AroundMode):
     num_steps: Count | None = None
     num_samples: Count | None = None
     walk: Walk = "image"
+    kernel_length: NonNegative | None = None
     solver: Solver = "auto"
     memory_budget_gb: Positive = 2.0
     training: MAP = field(default_factory=MAP)
@@ -84,10 +95,16 @@ class LaplaceDiffusion(AroundMode):
     def infer(self, problem: Problem) -> Posterior:
         plan = self._plan(problem)
         model, held, for_draws, stage = self._mode(problem)
-        count, steps = self.num_samples or plan.num_samples, self.num_steps or plan.num_steps
         kernel = LaplaceDiffusionKernel(model, rank=self.rank, walk=self.walk)
+        is_usual = kernel.keeps_fit and self.kernel_length is None and not problem.is_format1
+        moves_on = is_usual or bool(self.kernel_length)
+        count, steps = plan.sizes(moves_on)
+        count, steps = self.num_samples or count, self.num_steps or steps
         geometry = NetworkGeometry(model, problem.rows, held, plan, for_draws=for_draws)
-        kernel.start(geometry, problem.seed, max_rank=plan.rank, num_steps=steps)
+        # An excursion covers the pairs that are dropped, but a regression's is too short for that.
+        slack = SLACK / 10 if moves_on and model.likelihood.task == "classification" else SLACK
+        kernel.start(geometry, problem.seed, max_rank=plan.rank, num_steps=steps, slack=slack)
+        length = self._extend(kernel, geometry, problem, model, held) if moves_on else 0.0
 
         groups = slices(count, 1, -(-count // processes(problem.workers)))
         parts = [(range(1), range(group.start, group.stop)) for group in groups]
@@ -95,7 +112,12 @@ class LaplaceDiffusion(AroundMode):
         sample = run_chains(problem, sampling)
         posterior = sample.posterior(model, problem, markov=False)
         settled = replace(
-            self, rank=kernel.kept_rank, num_steps=steps, num_samples=count, solver=plan.solver
+            self,
+            rank=kernel.kept_rank,
+            num_steps=steps,
+            num_samples=count,
+            kernel_length=length,
+            solver=plan.solver,
         )
         spectrum, rows = kernel.spectrum.values, len(problem.rows)
         curved = 0 if self.walk == "kernel" else kernel.kept_rank
@@ -103,7 +125,7 @@ class LaplaceDiffusion(AroundMode):
             "spectrum": [float(f"{value:.4g}") for value in spectrum.tolist()],
             "kernel_share": kernel_share(spectrum, len(geometry.origin)),
             "linear_drift": linear_drift(spectrum[:curved], rows),
-            "drift_limit": drift_limit(spectrum, rows),
+            "drift_limit": drift_limit(spectrum, rows) + ALLOWED_DRIFT * bool(length),
         }
         drift = float(sample.stats["drift"].mean())
         notes = self._notes(plan, kernel.kept_rank, len(spectrum))
@@ -117,7 +139,42 @@ class LaplaceDiffusion(AroundMode):
             notes=(*stage.notes, *notes),
             warnings=(*stage.warnings, *sample.warnings, *self._warnings(drift, learned)),
         )
+        # A noise from held-out rows already holds the error that the samples' spread stands for.
+        has_noise = NOISE in held and (not problem.pretrained or problem.valid is not None)
+        is_ours = not problem.pretrained and problem.model.is_open_classifier()
+        if is_usual and (has_noise or is_ours):
+            return matched_to_mode(posterior, problem)
         return posterior
+
+    def _extend(
+        self,
+        kernel: LaplaceDiffusionKernel,
+        geometry: NetworkGeometry,
+        problem: Problem,
+        model: BNN,
+        held: Values,
+    ) -> float:
+        """Give the kernel's walks an excursion, if there is room for one; return its length."""
+        rank = min(kernel.kept_rank, len(kernel.spectrum.values))
+        if rank in (0, len(geometry.origin)):
+            return 0.0
+        rows, outputs = problem.rows.sample(_CURVATURE_ROWS), problem.probe.output[0].numel()
+        columns = enough_columns(len(rows))
+        method = Laplace(
+            structure=_structure(model),
+            link="mc",
+            likelihood_temperature=len(rows) / len(problem.rows),
+            mc_samples=columns if columns < outputs else 0,
+        )
+        model = model.replace(likelihood=model.likelihood.holding(held))
+        laplace = run(method, replace(_as_trained(problem, model), rows=rows))
+        assert isinstance(laplace, GaussianPosterior)
+        excursion = Excursion(geometry, laplace, kernel.spectrum, rank)
+        with seeds.seeded(problem.seed, "length"):
+            generator = seeds.generator(problem.seed, "length")
+            length = self.kernel_length or excursion.longest(generator)
+        kernel.extend(partial(excursion.take, length=length))
+        return length
 
     def _mode(self, problem: Problem) -> tuple[BNN, Values, Values, Record]:
         """Return the model at the mode, the noise of its curvature and of its draws, and a record.
@@ -139,13 +196,13 @@ class LaplaceDiffusion(AroundMode):
             notes += record.notes
         if (site_names and not held) or model.open_blocks():
             at_mode = model.replace(likelihood=model.likelihood.holding(held))
-            trained = replace(problem, model=at_mode, pretrained=True, points_trained=True)
-            tuned = run(Laplace(), replace(trained, init=None, valid=None))
+            trained = _as_trained(problem, at_mode)
+            tuned = run(Laplace(structure=_structure(model)), trained)
             assert isinstance(tuned, GaussianPosterior)
             learned = tuned.record.learned | record.learned
             notes.append("What the model left open was tuned by the Laplace evidence.")
             if NOISE in site_names and not held and len(problem.rows) > 1:
-                wider = {NOISE: _noise_for_new_rows(tuned, replace(trained, init=None, valid=None))}
+                wider = {NOISE: _noise_for_new_rows(tuned, trained)}
                 learned |= {NOISE: wider[NOISE].tolist()}
                 notes.append("The noise includes the variance that walks lack on new rows.")
             model, held = tuned.model.replace(likelihood=model.likelihood), tuned.values | held
@@ -177,6 +234,17 @@ class LaplaceDiffusion(AroundMode):
             f"The samples underfit: their training predictions lie {drift:.3g} nats a row from the "
             f"mode's, and up to {learned['drift_limit']:.2g} would count as fitting. {remedy}"
         ]
+
+
+def _structure(model: BNN) -> Structure:
+    """Avoid a classifier's largest full matrices, which would be factorised dozens of times."""
+    is_slow = 1000 < model.num_random <= 2000 and model.likelihood.task == "classification"
+    return "kron" if is_slow and not all(b.last for b in model.random_blocks()) else "auto"
+
+
+def _as_trained(problem: Problem, model: BNN) -> Problem:
+    trained = replace(problem, model=model, pretrained=True, points_trained=True)
+    return replace(trained, init=None, valid=None)
 
 
 def _noise_for_new_rows(laplace: GaussianPosterior, problem: Problem) -> Tensor:

@@ -87,12 +87,41 @@ class NetworkGeometry:
         )
         return Eigenpairs(*pairs)
 
-    def drift(self, offset: Tensor) -> float:
-        weights = self._weights(offset)
-        pairs = zip(self._watched, self._at_mode, strict=True)
+    def drift(self, offset: Tensor, reference: Tensor | None = None) -> float:
+        """Do as `Geometry.drift`, from the predictions at `reference` if one is given."""
+        before = self._at_mode if reference is None else self.outputs(reference)
         between = partial(divergence, self._model.likelihood, self._held)
-        total = sum(float(between(old, self._output(weights, x))) for x, old in pairs)
-        return total / sum(map(len, self._at_mode))
+        total = sum(map(float, map(between, before, self.outputs(offset))))
+        return total / sum(map(len, before))
+
+    def outputs(self, offset: Tensor) -> list[Tensor]:
+        """Return the outputs on the rows that `drift` measures, a batch at a time."""
+        weights = self._weights(offset)
+        return [self._output(weights, x) for x in self._watched]
+
+    def drift_gradient(self, offset: Tensor, reference: Tensor, numbers: Tensor) -> Tensor:
+        """Return the gradient by `offset` of the drift from `reference`, summed over some rows."""
+        fixed, leaf = self._weights(reference), offset.detach().requires_grad_()
+        slope = torch.zeros_like(offset)
+        for x in self._batches(self._rows, numbers):
+            before = self._output(fixed, x)
+            with torch.enable_grad(), QuickPooling():
+                after = self._model.network(self._weights(leaf), x)
+                total = divergence(self._model.likelihood, self._held, before, after)
+                if total.requires_grad:  # or else the output overflowed
+                    slope += torch.autograd.grad(total, leaf)[0]
+        return slope
+
+    def curved_rows(self, count: int, generator: torch.Generator) -> Tensor:
+        """Draw row numbers with replacement, as for a sketch's pool: the uncertain more often."""
+        if (appeal := self._appeal) is None or not appeal.any():
+            return torch.randint(len(self._rows), (count,), generator=generator)
+        at = torch.rand(count, dtype=appeal.dtype, generator=generator) * appeal.sum()
+        return torch.searchsorted(appeal.cumsum(0)[:-1], at)
+
+    def whiten(self, changes: Tensor) -> Tensor:
+        """Turn changes of the sites, (V, P), into offsets."""
+        return changes / self._spread
 
     def values(self, offset: Tensor) -> dict[str, Tensor]:
         return self._sites(offset) | self._for_draws

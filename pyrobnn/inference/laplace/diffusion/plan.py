@@ -52,15 +52,15 @@ class Plan:
         """The most data rows that one step's sketch chooses from."""
         return _POOL * self.sketch_size
 
-    @property
-    def num_samples(self) -> int:
-        """The default number of walks."""
-        return int(min(max(_TOTAL / self.cost / 4, 10), 50))
+    def sizes(self, moves_on: bool = False) -> tuple[int, int]:
+        """Return the default number of walks, and of steps in each.
 
-    @property
-    def num_steps(self) -> int:
-        """The default number of steps in each."""
-        return int(min(max(_TOTAL / self.cost / self.num_samples, 4), 16))
+        Where an excursion follows, it adds far more than further steps would, and gets their time.
+        """
+        steps = _TOTAL / self.cost
+        count = int(min(max(steps / 4, 10), 20 if moves_on else 50))
+        low, high = (1, 4) if moves_on else (4, 16)
+        return count, int(min(max(steps / count / (2 if moves_on else 1), low), high))
 
 
 def make_plan(

@@ -18,6 +18,7 @@ from pyrobnn.errors import DivergenceError
 
 Walk: TypeAlias = Literal["image", "kernel", "full"]
 
+SLACK = 0.01  # nats a row
 _PILOTS, _RANK_RESOLUTION = 8, 1.1
 _SHORTEST = 1e-6  # of a walk's length
 
@@ -119,13 +120,15 @@ def drift_limit(values: Tensor, num_data: float) -> float:
     return 3 * linear_drift(values, num_data) + 0.05
 
 
-def fitting_rank(geometry: Geometry, first: Spectrum, generator: torch.Generator) -> int:
+def fitting_rank(
+    geometry: Geometry, first: Spectrum, generator: torch.Generator, slack: float = SLACK
+) -> int:
     """Return the most eigenpairs at which the image walk drifts about as a linear model would.
 
     Pairs with λ ≲ 1 get long steps, which carry the uncertainty away from the data, but also
     leave the region in which the network is linear. The trials are whole walks of one step, so
     they cost forward passes only, and they drift further than finer walks do. They may exceed
-    the drift that the same steps would give a linear model by a quarter, plus 0.01 nats.
+    the drift that the same steps would give a linear model by a quarter, plus `slack` nats.
 
     Where G has no kernel, the walk is the whole Laplace approximation, and a pair that is dropped
     leaves a direction with no variance at all. So all are kept, unless the trials underfit.
@@ -138,7 +141,7 @@ def fitting_rank(geometry: Geometry, first: Spectrum, generator: torch.Generator
         linear = float(curved.sum()) / (2 * geometry.num_data * _PILOTS)
         whole = rank == len(geometry.origin)
         limit = drift_limit(first.values, geometry.num_data) if whole else 0
-        return sum(map(geometry.drift, offsets)) / _PILOTS <= max(1.25 * linear + 0.01, limit)
+        return sum(map(geometry.drift, offsets)) / _PILOTS <= max(1.25 * linear + slack, limit)
 
     low, high = 1, len(first.values)
     if high <= low or fits(high):

@@ -36,13 +36,33 @@ def on_sine(method):
 
 @pytest.mark.filterwarnings("ignore:The sampled networks underfit:pyrobnn.PyroBNNWarning")
 def test_the_image_walk_fits_where_sampled_laplace_does_not():
-    post, misfit = on_sine(pb.LaplaceDiffusion(num_samples=20, num_steps=4))
+    post, misfit = on_sine(pb.LaplaceDiffusion(num_samples=20, num_steps=4, kernel_length=0))
     assert misfit < 0.06 and not post.record.warnings
     assert post.predict(FAR).epistemic_std.mean() > 0.05
     assert post.record.settings["rank"] < len(post.record.learned["spectrum"])
     with pytest.warns(pb.PyroBNNWarning, match="underfit"):
         _, wide = on_sine(pb.LaplaceDiffusion(rank=10, num_samples=20, num_steps=5))
     assert 3 * misfit < wide < on_sine(pb.Laplace(predictive="sampled"))[1] / 3
+
+
+def test_an_excursion_adds_doubt_about_unfamiliar_inputs_and_keeps_the_fit():
+    x = torch.randn(400, 30) * (torch.arange(30) < 3)  # the rest never vary in training
+    data = x, x[:, :3].argmax(1)
+    model = pb.BNN(pb.MLP(30, 3, hidden=[12]), pb.Isotropic(1.0), likelihood=pb.Categorical())
+    method = pb.LaplaceDiffusion(num_samples=6, num_steps=1, training=pb.MAP(epochs=200))
+    plain, post = (pb.fit(model, data, replace(method, kernel_length=at)) for at in (0, None))
+    far = torch.randn(200, 30)
+    doubts = [one.predict(far).mutual_information.mean() for one in (plain, post)]
+    assert doubts[1] > 3 * doubts[0]
+    assert (post.sample_stats["drift"] - plain.sample_stats["drift"]).mean() < 0.04
+
+
+def test_a_noise_from_held_out_rows_does_not_count_the_samples_spread_twice():
+    net, _, x, y = sine()
+    model, options = pb.BNN(net, likelihood=pb.Gaussian()), {"valid": (x + 0.02, y)}
+    mode, post = (pb.fit(model, (x, y), m, pretrained=True, **options) for m in (pb.MAP(), SHORT))
+    variances = [one.predict(x).std.square().mean().item() for one in (post, mode)]
+    assert variances[0] == pytest.approx(variances[1], rel=1e-3)
 
 
 def test_an_overfitted_network_gets_intervals_that_hold_on_new_rows():
@@ -101,7 +121,7 @@ def test_a_walk_depends_on_its_seed_and_number_alone():
     _, model, x, y = sine()
 
     def draws(data=(x, y), count=3, **options):
-        method = replace(SHORT, num_samples=count)
+        method = replace(SHORT, num_samples=count, kernel_length=0.01)
         return pb.fit(model, data, method, pretrained=True, **options).draws["output.weight"][0]
 
     alone = draws()

@@ -236,3 +236,13 @@ def test_models_that_have_no_such_geometry_are_refused():
         ready(written, X, Y, memory_budget_gb=1e-9)
     with pytest.raises(pb.SettingError, match="needs a BNN"):
         LaplaceDiffusionKernel(written, solver="sketch")
+
+
+def test_an_excursion_completes_a_linear_models_posterior():
+    model, method = linear(), pb.LaplaceDiffusion(num_steps=1, num_samples=600)
+    post = pb.fit(model, (X, Y), method, pretrained=True)
+    offsets = post.draws["weight"][0, :, 0] - model.network.weights["weight"]
+    root = torch.linalg.cholesky(covariance("full"))
+    whitened = torch.linalg.solve_triangular(root, offsets.T, upper=False)
+    assert post.record.settings["kernel_length"] == 1
+    torch.testing.assert_close(whitened @ whitened.T / 600, EYE, atol=0.15, rtol=0)
