@@ -1,4 +1,4 @@
-"""Draw the figure of docs/laplace-sensitivity.md from the study's sweep.
+"""Draw the figure of docs/evidence/laplace-sensitivity.md from the study's sweep.
 
 pyrobnn run diagnostics/laplace-sensitivity.toml --data DIR
 python examples/plot_laplace_sensitivity.py out/laplace-sensitivity/mnist/sweep.nc FIGURE.png

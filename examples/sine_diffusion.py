@@ -25,8 +25,8 @@ model, at_mode = pb.BNN(net, **settings), trained.predict(x).mean
 methods = {
     "Sampled Laplace": pb.Laplace(predictive="sampled"),
     "Linearised Laplace": pb.Laplace(),
-    "Diffusion, rank left out": pb.LaplaceDiffusion(num_samples=30),
-    "Diffusion, rank 10": pb.LaplaceDiffusion(num_samples=30, rank=10),
+    "Diffusion at its defaults": pb.LaplaceDiffusion(num_samples=30),
+    "The walk alone, at rank 10": pb.LaplaceDiffusion(num_samples=30, rank=10),
 }
 warnings.simplefilter("ignore", pb.PyroBNNWarning)  # two of the four underfit, and would say so
 figure = Figure(figsize=(11, 2.8), layout="constrained")

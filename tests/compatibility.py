@@ -225,7 +225,11 @@ def page():
 def _general(message):
     """Keep the first clause, which says what is needed, without the layer or the method's name."""
     method, _, need = message.partition(" needs ")
-    return f"The method needs {need.split(', but')[0].split(', and')[0]}." if need else method
+    return (
+        f"The method needs {need.split(', but')[0].split(', and')[0].split('. ')[0]}."
+        if need
+        else method
+    )
 
 
 if __name__ == "__main__":

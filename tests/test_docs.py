@@ -1,9 +1,7 @@
 """Every Python example in the README and the manual runs, with its fits cut short."""
 
 import dataclasses
-import re
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,25 +14,20 @@ from torch.utils.data import DataLoader, TensorDataset
 import pyrobnn as pb
 from pyrobnn.inference import fitting
 from pyrobnn.inference.method import Method
+from tests.manual import ROOT, examples
 from tests.pyro_models import unrecorded
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
+    if (blocks := examples(page))
 }
+STANDING_ALONE = ("README.md", "tutorial.md", "predict-a-table.md", "trained-networks.md")
+STANDING_ALONE += ("pyro-models.md", "large-models.md", "serving.md", "long-runs.md")
 SHORT = {"epochs": 20, "num_samples": 8, "warmup_steps": 2, "steps_per_sample": 2, "num_steps": 1}
 SHORT |= {"size": 2, "num_chains": 2, "max_tree_depth": 2, "patience": None, "time_budget": None}
 CLASSIFIERS = ("laplace.md", "from-laplace-torch.md", "px-sghmc.md", "laplace-diffusion.md")
-CLASSIFIERS += (
-    "vi.md",
-    "continual.md",
-    "learned-priors.md",
-    "certificates.md",
-    "trained-networks.md",
-)
+CLASSIFIERS += ("vi.md", "continual.md", "learned-priors.md", "certificates.md", "ivon.md")
 
 
 def shortened(method):
@@ -45,6 +38,8 @@ def shortened(method):
 
 def what_the_reader_has(page):
     """The names that a page's examples take for granted."""
+    if page in STANDING_ALONE:
+        return {}
     classes = page in CLASSIFIERS
 
     def rows(count):
@@ -78,6 +73,29 @@ def what_the_reader_has(page):
     return names | {"post": pb.fit(model, (x, y), pb.MAP(), progress=False)}
 
 
+def use_tiny_downloads(monkeypatch):
+    """Stand in for the two models and their tokenizer, with the same architectures."""
+    transformers, _ = map(pytest.importorskip, ("transformers", "peft"))
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<end>", "The", "was", ".", "film", "plot", "dull", "fine", "awful", "great"]
+    splitter = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "."))
+    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
+    ends = {"eos_token": "<end>", "pad_token": "<end>"}
+    sizes = {"vocab_size": len(words), "hidden_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
+    stand_ins = {
+        "Tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, **ends),
+        "ModelForSequenceClassification": transformers.DistilBertForSequenceClassification(
+            transformers.DistilBertConfig(hidden_dim=16, **sizes)
+        ),
+        "ModelForCausalLM": transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)),
+    }
+    for name, made in stand_ins.items():
+        loader = getattr(transformers, f"Auto{name}")
+        monkeypatch.setattr(loader, "from_pretrained", lambda *_, made=made, **__: made)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     run, mcmc = fitting._run, pyro.infer.MCMC
@@ -90,6 +108,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
     monkeypatch.setattr(fitting, "_run", run_briefly)
     monkeypatch.setattr(pyro.infer, "MCMC", few_draws)
+    if page == "large-models.md":
+        use_tiny_downloads(monkeypatch)
+    if page == "serving.md":
+        pytest.importorskip("botorch")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "diagnostics").mkdir()
     stand_in = 'data = ["diabetes"]\nmethods = ["map"]\nreport = false'

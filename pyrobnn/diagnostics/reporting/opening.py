@@ -60,7 +60,7 @@ def _against(best: Entry, baselines: Sequence[Baseline]) -> list[str]:
         outcome = ("beats" if gains.mean() > 0 else "loses to") if is_clear else "ties with"
         outcomes[outcome].append("a " * (one.name in (CONSTANT, LINEAR)) + one.name)
     clauses = [f"{verb} {_joined(names)}" for verb, names in outcomes.items() if names]
-    judge = "Judged on accuracy and honest doubt together"
+    judge = "By NLL, which judges both accuracy and uncertainty"
     return [f"{judge}, {best.name} {', and '.join(clauses)}."] * bool(clauses)
 
 

@@ -70,7 +70,7 @@ class Ensemble(Method):
             )
         if len(members) > 1 and self.method.is_point_estimate and _alike(*members[:2]):
             warnings.append(
-                "The members ended as one network, so their spread is no measure of doubt. A "
+                "The members ended as one network, so their spread shows no uncertainty. A "
                 "convex problem, such as a last layer, has one mode: use Laplace() or SGHMC()."
             )
         if problem.init is not None and self.size > 1:

@@ -46,7 +46,7 @@ class IVON(Method):
     def check(self, model: BNN) -> None:
         super().check(model)
         if isinstance(model, PyroModel) or any(site.normal is None for site in model.sites()):
-            raise IncompatibleError("IVON needs a BNN with normal priors; use VI() for this model.")
+            raise IncompatibleError("IVON needs a BNN with normal priors. Use VI() for this model.")
 
     def infer(self, problem: Problem) -> Posterior:
         model, size = problem.model, problem.batch_size(self.batch_size)

@@ -236,7 +236,7 @@ class Laplace(AroundMode):
         tuned = tuning.correct_for_softmax(
             tuning.by_evidence(), rows, problem.pass_size(), quick=problem.probe
         )
-        notes = ("What the model left open was tuned by the evidence.", *_structure_notes(tuning))
+        notes = ("Scales that you left out were tuned by the evidence.", *_structure_notes(tuning))
         posterior = trained.calibrated(method._posterior(tuning, tuned, {}, notes), problem)
         posterior.record = _with_sampled_fit(problem, posterior)
         return posterior
@@ -288,7 +288,7 @@ class Laplace(AroundMode):
         if valid is not None and tuning.is_open:
             tuned = tuning.on_valid(tuned, self.predictive_settings(), scales, valid, size)
         basis = "by the evidence" if valid is None else "on the validation rows"
-        notes = (f"What the model left open was tuned {basis}.",) * tuning.is_open
+        notes = (f"Scales that you left out were tuned {basis}.",) * tuning.is_open
         posterior = self._posterior(tuning, tuned, {}, notes).calibrated(scales)
         if problem.ensemble_seed is not None and self._scales_logits(problem.model):
             posterior.held_out = _held_out(problem, posterior, search)

@@ -18,7 +18,7 @@ from pyrobnn.posterior import GaussianPosterior
 from pyrobnn.posterior.predictions.links import pooled
 
 _FEWEST_ROWS, _MOST_ROWS, _VALID_ROWS = 2000, 2000, 10_000
-# The shares in a stand-in for the labels of unseen rows. docs/trained-networks.md has the reasons.
+# The shares in a stand-in for the labels of unseen rows. docs/laplace.md has the reasons.
 _OF_LABELS, _OF_LABELS_FOR_HEAD, _OF_GAUSSIAN = 0.75, 0.3, 0.12
 _HEAD_SPREAD = 0.4  # a last layer's variance also grows with its inputs' size, on the easiest rows
 _ENOUGH_FREEDOM = 30
@@ -72,10 +72,8 @@ def calibrated(posterior: GaussianPosterior, problem: Problem) -> GaussianPoster
         spread *= widest_harmless(lambda f: best(f * spread)[0], float(counts.sum()))
     factors = {"link_mean": best(spread)[1], "link_spread": spread}
     posterior = posterior.with_predictive(**factors)
-    basis = (
-        "the validation rows" if problem.valid else "training rows, with the Gaussian's own doubt"
-    )
-    note = f"The link's confidence was set on {basis}."
+    basis = "the validation rows" if problem.valid else "the training rows; valid= is more reliable"
+    note = f"The overall confidence was set on {basis}."
     posterior.record = posterior.record.noting(note, warnings=(), **factors)
     return posterior
 

@@ -200,7 +200,7 @@ class LaplaceDiffusion(AroundMode):
             tuned = run(Laplace(structure=_structure(model)), trained)
             assert isinstance(tuned, GaussianPosterior)
             learned = tuned.record.learned | record.learned
-            notes.append("What the model left open was tuned by the Laplace evidence.")
+            notes.append("Scales that you left out were tuned by the Laplace evidence.")
             if NOISE in site_names and not held and len(problem.rows) > 1:
                 wider = {NOISE: _noise_for_new_rows(tuned, trained)}
                 learned |= {NOISE: wider[NOISE].tolist()}

@@ -110,8 +110,8 @@ class SGHMC(Sampler):
             )
         if given and (diverged := int(stats["diverging"].sum())):
             warnings.append(
-                f"Chains were thrown far out {diverged} times at step_size={step_size:.3g}, "
-                f"so some draws are wild. Lower step_size, or leave it out."
+                f"Chains became unstable {diverged} times at step_size={step_size:.3g}, "
+                f"so some draws are far from the posterior. Lower step_size, or leave it out."
             )
         kinetic = float(stats["kinetic_temperature"].mean())
         if stats["kinetic_temperature"].numel() >= 20 and kinetic > 2 * max(self.temperature, 0.1):

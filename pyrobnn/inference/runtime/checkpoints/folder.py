@@ -1,4 +1,4 @@
-"""A checkpoint on disk: a folder with a file for each loop. docs/long-runs.md has the format."""
+"""A checkpoint on disk: a folder with a file for each loop. docs/saving.md has the format."""
 
 import os
 import time
