@@ -30,6 +30,7 @@ test-diagnostics: $(VENV)/.test
 
 BENCHMARKS := laplace_speed samplers variational diffusion learned_priors scale
 BENCHMARKS += sghmc_against_nuts mixing tables quality reading fast_paths trained adapters ranks
+BENCHMARKS += defaults vi_width
 
 # `make bench BENCHMARKS=samplers` runs one. All of them take over an hour.
 bench: $(VENV)/.dev

@@ -69,7 +69,7 @@ def samples(state, device, threads):
     net, data = pb.LeNet().to(device), mnist(device)
     net.load_state_dict(state)
     model = pb.BNN(net, pb.Isotropic(1.0), likelihood=pb.Categorical())
-    method = pb.LaplaceDiffusion(rank=1000, num_steps=4, num_samples=10)
+    method = pb.LaplaceDiffusion(num_samples=10)
     fit = partial(pb.fit, model, data, method, pretrained=True, progress=False)
     seconds = best_times({"fit": fit}, repeats=1, warm_up=device != "cpu")["fit"]
     if device != "cpu":
@@ -91,9 +91,9 @@ def main():
     # This goes first, since a new process starts from the peak memory of its parent.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         seconds, peak = pool.submit(samples, state, device, torch.get_num_threads()).result()
-    title = f"Ten LeNet samples, rank 1000, four steps, {len(y):,} images ({hardware(device)})"
+    title = f"Ten LeNet samples, {len(y):,} images ({hardware(device)})"
     row = [f"{one_epoch:.1f} s", f"{seconds:.1f} s", f"{seconds / one_epoch:.1f}"]
-    header = ["One epoch", "The fit", "Epochs (target 10)", "Peak memory (target 2 GB)"]
+    header = ["One epoch", "The fit", "Epochs", "Peak memory"]
     print_table(title, header, [[*row, f"{peak / 1e9:.2f} GB"]])
 
     rows = [products(net.eval(), x[:PRODUCT_ROWS], y[:PRODUCT_ROWS], count) for count in (1, 8, 32)]

@@ -53,11 +53,11 @@ def head(data, rows):
     return data[0][:rows], data[1][:rows]
 
 
-def against_peer(label, target, mine, theirs, sizes, rows, trial_rows):
+def against_peer(label, mine, theirs, sizes, rows, trial_rows):
     size = fastest(lambda size: theirs(trial_rows, size), sizes)
     times = best_times({"ours": lambda: mine(rows), "peer": lambda: theirs(rows, size)}, repeats=2)
     seconds = f"{times['ours']:.2f} s", f"{times['peer']:.2f} s (batch {size})"
-    return label, f"{rows:,}", *seconds, f"{times['peer'] / times['ours']:.1f}×", target
+    return label, f"{rows:,}", *seconds, f"{times['peer'] / times['ours']:.1f}×"
 
 
 def lenet(train, test, device):
@@ -70,7 +70,6 @@ def lenet(train, test, device):
     rows = [
         against_peer(
             "Kronecker prediction",
-            "15×",
             lambda rows: mine.predict(test[0][:rows]),
             lambda rows, size: [theirs(x) for x in test[0][:rows].split(size)],
             small_sizes,
@@ -79,7 +78,6 @@ def lenet(train, test, device):
         ),
         against_peer(
             "Kronecker fit, exact curvature",
-            "3×",
             lambda rows: ours(net, head(train, rows), "kron"),
             lambda rows, size: peer(net, head(train, rows), "kron", "all", size),
             (1000, 4000) if large else (125, 250, 500, 1000),
@@ -88,7 +86,6 @@ def lenet(train, test, device):
         ),
         against_peer(
             "Diagonal fit",
-            "20×",
             lambda rows: ours(net, head(train, rows), "diag"),
             lambda rows, size: peer(net, head(train, rows), "diag", "all", size),
             small_sizes,
@@ -96,7 +93,7 @@ def lenet(train, test, device):
             256 if large else 64,
         ),
     ]
-    header = ["All weights", "Rows", "pyrobnn", "laplace-torch", "Speed-up", "Target"]
+    header = ["All weights", "Rows", "pyrobnn", "laplace-torch", "Speed-up"]
     print_table(f"LeNet on MNIST ({hardware(device)})", header, rows)
 
     sizes = (2000, 10_000) if large else (125, 250, 500, 1000)
@@ -115,7 +112,7 @@ def lenet(train, test, device):
     )
     floor = times.pop("forward")
     rows = [(name, f"{taken:.2f} s", f"{taken / floor:.2f}") for name, taken in times.items()]
-    title = f"Last-layer fit on 60,000 rows (target: 1.3 forward passes of {floor:.2f} s)"
+    title = f"Last-layer fit on 60,000 rows (a forward pass takes {floor:.2f} s)"
     print_table(title, ["Library", "Time", "Forward passes"], rows)
 
 
@@ -140,9 +137,9 @@ def sweep(train, test, device):
     }
     times = best_times(runs, repeats=1, warm_up=False)
     row = f"{len(every):,}", *(f"{taken:.1f} s" for taken in times.values())
-    header = ["Rows", "Forward pass", "Sweep", "Ratio", "Target"]
+    header = ["Rows", "Forward pass", "Sweep", "Ratio"]
     ratio = f"{times['sweep'] / times['forward']:.2f}"
-    print_table("The 72-setting sweep on ResNet18", header, [(*row, ratio, 2)])
+    print_table("The 72-setting sweep on ResNet18", header, [(*row, ratio)])
 
 
 def main():

@@ -49,7 +49,7 @@ def tuning_against_an_epoch(rows):
 
         seconds = best_times({"tune": tune}, repeats=2)["tune"]
         table.append([label, f"{seconds:.3f}", f"{training:.2f}", f"{seconds / training:.3f}"])
-    header = ["Prior scales", "Tuning, s", "One epoch, s", "Epochs (target: under 1)"]
+    header = ["Prior scales", "Tuning, s", "One epoch, s", "Epochs"]
     print_table(f"Scale tuning for LeNet on {rows:,} MNIST rows", header, table)
 
 
@@ -73,7 +73,7 @@ def large_block(channels):
         started = time.perf_counter()
         results[name] = step()
         table.append([name, f"{time.perf_counter() - started:.1f}", f"{peak_gb():.2f}"])
-    header = ["Step", "Seconds", "Peak of the process so far, GB (target: under 4)"]
+    header = ["Step", "Seconds", "Peak of the process so far, GB"]
     print_table(f"A {channels} × {9 * channels + 1} block", header, table)
 
 

@@ -77,7 +77,7 @@ def data(shape, device):
     return torch.rand(ROWS, *shape, device=device), torch.randint(10, (ROWS,), device=device)
 
 
-def compare(label, net, shape, size, steps, target, device, chains=1):
+def compare(label, net, shape, size, steps, device, chains=1):
     arguments = (net.to(device), *data(shape, device), size, steps)
     contenders = {"sgd": lambda: sgd(*arguments), "ours": lambda: ours(*arguments, chains)}
     if isinstance(net, nn.Sequential):
@@ -87,7 +87,7 @@ def compare(label, net, shape, size, steps, target, device, chains=1):
     times = best_times(contenders)
     ratios = {name: f"{taken / times['sgd'] / chains:.2f}" for name, taken in times.items()}
     step = f"{times['sgd'] / steps * 1e3:.2f} ms"
-    return label, step, target, ratios["ours"], ratios.get("opaque", ""), ratios.get("peer", "")
+    return label, step, ratios["ours"], ratios.get("opaque", ""), ratios.get("peer", "")
 
 
 def expansion(device):
@@ -107,7 +107,7 @@ def expansion(device):
         {name: kernel.chains.advance for name, kernel in kernels.items()}, repeats=15
     )
     ratio = f"{times['px'] / times['plain']:.2f}"
-    return "ResNet20, 128", f"{times['plain'] * 1e3:.0f} ms", 1.15, ratio
+    return "ResNet20, 128", f"{times['plain'] * 1e3:.0f} ms", ratio
 
 
 def main():
@@ -118,14 +118,14 @@ def main():
     torch.manual_seed(0)
     small, wide = mlp(8, 50, 50, 10), mlp(784, 256, 256, 10)
     rows = [
-        compare("8-50-50-10, 32", small, (8,), 32, 1000, 1.0, device),
-        compare("the same, per chain of 8", small, (8,), 32, 1000, 0.35, device, chains=8),
-        compare("784-256-256-10, 128", wide, (784,), 128, 300, 1.6, device),
-        compare("LeNet, 128", pb.LeNet(), (1, 28, 28), 128, 200, 1.1, device),
+        compare("8-50-50-10, 32", small, (8,), 32, 1000, device),
+        compare("the same, per chain of 8", small, (8,), 32, 1000, device, chains=8),
+        compare("784-256-256-10, 128", wide, (784,), 128, 300, device),
+        compare("LeNet, 128", pb.LeNet(), (1, 28, 28), 128, 200, device),
     ]
-    header = ["Network, batch", "SGD step", "Target", "pyrobnn", "through autograd", "posteriors"]
+    header = ["Network, batch", "SGD step", "pyrobnn", "through autograd", "posteriors"]
     print_table(f"One SGHMC step in SGD steps ({hardware(device)})", header, rows)
-    header = ["Network, batch", "SGHMC step", "Target", "pyrobnn"]
+    header = ["Network, batch", "SGHMC step", "pyrobnn"]
     row = expansion(device)
     print_table(f"One PX-SGHMC step in SGHMC steps ({hardware(device)})", header, [row])
 

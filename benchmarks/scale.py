@@ -29,8 +29,8 @@ def workers():
     first = time.perf_counter() - started
     times = best_times({count: partial(fit, count, 12) for count in (1, 2)}, 1, warm_up=False)
     seconds = (f"{taken:.1f} s" for taken in (times[1], times[2]))
-    row = *seconds, f"{times[1] / times[2]:.2f}×", "1.6×", f"{first:.1f} s"
-    header = ["One worker", "Two", "Gain", "Target", "Starting the workers, once"]
+    row = *seconds, f"{times[1] / times[2]:.2f}×", f"{first:.1f} s"
+    header = ["One worker", "Two", "Gain", "Starting the workers, once"]
     print_table(f"Four LeNet chains of 300 steps; {hardware()}", header, [row])
 
 
@@ -95,7 +95,7 @@ def main():
     torch.manual_seed(0)
     if options.only != "workers":
         title = f"32-128-128-10, from {options.rows:,} rows to ten times as many; {hardware()}"
-        header = ["", "Time (target: 12×)", "Memory beyond data and results", "At ten times"]
+        header = ["", "Time", "Memory beyond data and results", "At ten times"]
         print_table(title, header, growth(options.rows))
     if options.only != "rows":
         workers()

@@ -35,7 +35,7 @@ def peer(net, x, y, size, steps):
     return run
 
 
-def compare(label, net, shape, size, steps, peer_steps, target, device):
+def compare(label, net, shape, size, steps, peer_steps, device):
     arguments = (net.to(device), *data(shape, device), size)
     contenders = {
         "sgd": lambda: sgd(*arguments, steps),
@@ -48,7 +48,7 @@ def compare(label, net, shape, size, steps, peer_steps, target, device):
     times["peer"] *= steps / peer_steps
     ratios = {name: f"{taken / times['sgd']:.2f}" for name, taken in times.items()}
     step = f"{times['sgd'] / steps * 1e3:.2f} ms"
-    return label, step, target, ratios["ours"], ratios.get("opaque", ""), ratios["peer"]
+    return label, step, ratios["ours"], ratios.get("opaque", ""), ratios["peer"]
 
 
 def low_rank(device):
@@ -60,7 +60,7 @@ def low_rank(device):
     }
     times = best_times(contenders, repeats=2, warm_up=False)
     steps = (f"{taken / arguments[-1] * 1e3:.1f} ms" for taken in times.values())
-    return "784-1200-1200-10, 128", *steps, 5, f"{times['dense'] / times['factored']:.1f}"
+    return "784-1200-1200-10, 128", *steps, f"{times['dense'] / times['factored']:.1f}"
 
 
 def main():
@@ -70,13 +70,13 @@ def main():
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     rows = [
-        compare("8-50-50-10, 32", mlp(8, 50, 50, 10), (8,), 32, 1024, 64, 2.0, device),
-        compare("784-256-256-10, 128", mlp(784, 256, 256, 10), (784,), 128, 256, 32, 2.5, device),
-        compare("LeNet, 128", pb.LeNet(), (1, 28, 28), 128, 160, 16, 1.15, device),
+        compare("8-50-50-10, 32", mlp(8, 50, 50, 10), (8,), 32, 1024, 64, device),
+        compare("784-256-256-10, 128", mlp(784, 256, 256, 10), (784,), 128, 256, 32, device),
+        compare("LeNet, 128", pb.LeNet(), (1, 28, 28), 128, 160, 16, device),
     ]
-    header = ["Network, batch", "SGD step", "Target", "pyrobnn", "through autograd", "Pyro"]
+    header = ["Network, batch", "SGD step", "pyrobnn", "through autograd", "Pyro"]
     print_table(f"One mean-field step in SGD steps ({hardware(device)})", header, rows)
-    header = ["Network, batch", "Mean-field step", "Rank-25 step", "Target", "Times faster"]
+    header = ["Network, batch", "Mean-field step", "Rank-25 step", "Times faster"]
     print_table(f"Ranks 25, 25 and 10 ({hardware(device)})", header, [low_rank(device)])
 
 

@@ -6,6 +6,7 @@ width is the mutual information of test images, and of Fashion-MNIST's.
 """
 
 import statistics
+from unittest import mock
 
 import torch
 from timing import hardware, print_table
@@ -53,4 +54,7 @@ if __name__ == "__main__":
     header = ["init_scale", "Inside", "On [0.6, 0.85]", "Outside"]
     print_table(hardware(), header, means(lambda *run: toy(*run, pb.Isotropic())))
     print_table("The paper's settings", header, means(lambda *run: toy(*run, MIXTURE, **PAPER)))
+    with mock.patch("pyrobnn.inference.vi.method.scale_speedup", return_value=1.0):
+        rows = means(lambda *run: toy(*run, MIXTURE, **PAPER))
+        print_table("The same, with one rate for means and scales", header, rows)
     print_table("MNIST", ["init_scale", "Test images", "Fashion-MNIST"], means(mnist))
