@@ -238,7 +238,7 @@ class VI(Method):
         taken = train(
             elbo.parameters,
             lambda step: elbo.gradient(self.kl_weight_at(step, steps)),
-            ScalesFaster(elbo),
+            ScalesFaster(elbo, steps),
             steps=steps,
             lr=self.lr,
             label=problem.label,

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pyro
 import pyro.distributions as dist
@@ -19,6 +20,7 @@ from pyrobnn.inference import AutoSingular
 from pyrobnn.inference.methods import NAMED_METHODS
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.inference.vi.elbo import CorrelatedELBO, MeanFieldELBO
+from pyrobnn.inference.vi.rates import ScalesFaster
 from pyrobnn.posterior import MeanFieldPosterior
 from tests.inference.targets.test_targets import targets
 from tests.problems import (
@@ -392,3 +394,14 @@ def test_only_a_large_network_with_nothing_given_is_cooled(prior, settings, expe
     )
     post = pb.fit(model, (x, x[:, 0]), pb.VI(epochs=2, **settings))
     assert post.record.settings["temperature"] == pytest.approx(expected)
+
+
+def test_the_scales_speed_up_only_once_the_means_have_had_time_to_learn():
+    elbo = SimpleNamespace(loc=[0], log_scale=[0], speedup=50)
+    rule, position, moves = ScalesFaster(elbo, steps=10), torch.zeros(3), []
+    state = rule.init(position)
+    for step in range(1, 11):
+        rule.update(position.zero_(), -torch.ones(3), state, step, 0.01)
+        moves.append(position.clone())
+    torch.testing.assert_close(moves[0], torch.tensor([0.01, 0.01, 0.01]))
+    torch.testing.assert_close(moves[-1], torch.tensor([0.01, 0.5, 0.01]))
