@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pyro
 import pyro.distributions as dist
@@ -397,7 +397,7 @@ def test_only_a_large_network_with_nothing_given_is_cooled(prior, settings, expe
 
 
 def test_the_scales_speed_up_only_once_the_means_have_had_time_to_learn():
-    elbo = SimpleNamespace(loc=[0], log_scale=[0], speedup=50)
+    elbo = Mock(spec=MeanFieldELBO, loc=[0], log_scale=[0], speedup=50)
     rule, position, moves = ScalesFaster(elbo, steps=10), torch.zeros(3), []
     state = rule.init(position)
     for step in range(1, 11):
