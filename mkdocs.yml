@@ -49,42 +49,55 @@ plugins:
               warn_missing_types: false
 nav:
   - Start:
-      - index.md
+      - Installing: index.md
+      - tutorial.md
       - choosing.md
       - pitfalls.md
-      - from-laplace-torch.md
-  - Using it:
-      - models.md
-      - trained-networks.md
+      - glossary.md
+  - Tasks:
+      - A table: predict-a-table.md
+      - A trained network: trained-networks.md
+      - A Pyro model: pyro-models.md
       - large-models.md
-      - pyro-models.md
-      - networks.md
-      - data.md
-      - tables.md
-      - likelihoods.md
-      - diagnostics.md
-      - command-line.md
-      - sklearn.md
+      - Serving: serving.md
       - long-runs.md
-      - saving.md
-      - studies.md
-      - compatibility.md
+      - from-laplace-torch.md
   - Methods:
+      - map.md
       - laplace.md
       - laplace-diffusion.md
+      - swag.md
       - mclmc.md
       - sghmc.md
       - px-sghmc.md
-      - vi.md
+      - nuts.md
+      - VI and low-rank VI: vi.md
       - ivon.md
       - learned-priors.md
       - certificates.md
       - continual.md
-  - Results:
-      - laplace-sensitivity.md
-      - low-rank-results.md
-      - learned-priors-results.md
   - Reference:
+      - models.md
+      - likelihoods.md
+      - networks.md
+      - data.md
+      - tables.md
+      - diagnostics.md
+      - command-line.md
+      - sklearn.md
+      - saving.md
+      - studies.md
+      - compatibility.md
       - extending.md
       - architecture.md
       - api.md
+  - Evidence:
+      - Summary: evidence/index.md
+      - evidence/tables.md
+      - evidence/trained-networks.md
+      - evidence/laplace-sensitivity.md
+      - evidence/diffusion.md
+      - evidence/samplers.md
+      - evidence/low-rank.md
+      - evidence/learned-priors.md
+      - evidence/speed.md
