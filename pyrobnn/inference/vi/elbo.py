@@ -22,10 +22,11 @@ class MeanFieldELBO:
         noise: The standard normal numbers behind the last draw.
         temperature: A factor on the entropy within the KL.
         speedup: The factor on the optimiser's rate for `log_scale`.
+        coldest: The share of the temperature at which a run starts.
     """
 
-    resumable = ("_generator", "_gradients", "temperature", "speedup")
-    temperature = speedup = 1.0
+    resumable = ("_generator", "_gradients", "temperature", "speedup", "coldest")
+    temperature = speedup = coldest = 1.0
 
     def __init__(
         self,
@@ -58,10 +59,10 @@ class MeanFieldELBO:
             out=self._loc_slope[None],
         )
 
-    def gradient(self, kl_weight: float) -> Tensor:
-        """Draw, take the next batch, and return the gradient with respect to `parameters`."""
+    def gradient(self, kl_weight: float, warmth: float = 1.0) -> Tensor:
+        """Draw, take the next batch, and return the gradient at `warmth` times the temperature."""
         self._through_draw(self.noise.normal_(generator=self._generator), kl_weight)
-        return self._add_exact_terms(self._precision, kl_weight)
+        return self._add_exact_terms(self._precision, kl_weight, warmth)
 
     def loss(self) -> float:
         """Return the loss at the draw and batch of the last `gradient`."""
@@ -80,14 +81,14 @@ class MeanFieldELBO:
         self._gradients()
         torch.mul(self._random_slope, step, out=self._scale_slope)
 
-    def _add_exact_terms(self, stiffness: Tensor, kl_weight: float) -> Tensor:
+    def _add_exact_terms(self, stiffness: Tensor, kl_weight: float, warmth: float) -> Tensor:
         """Add the entropy and the normal priors, whose term in scale is stiffness · scale² / 2."""
         if self._has_normal_sites:
             self._loc_slope.addcmul_(self.loc, self._target.precision, value=kl_weight)
             self._scale_slope.addcmul_(self._scale, stiffness, value=kl_weight)
         if self._offset is not None:
             self._loc_slope.sub_(self._offset, alpha=kl_weight)
-        self._scale_slope.mul_(self._scale).sub_(kl_weight * self.temperature)
+        self._scale_slope.mul_(self._scale).sub_(kl_weight * self.temperature * warmth)
         return self._slope
 
     def _variance(self) -> Tensor:
@@ -128,7 +129,7 @@ class CorrelatedELBO(MeanFieldELBO):
         """G, in a new tensor."""
         return self._extra.view(self._shape) * self._unit
 
-    def gradient(self, kl_weight: float) -> Tensor:
+    def gradient(self, kl_weight: float, warmth: float = 1.0) -> Tensor:
         self.noise.normal_(generator=self._generator)
         if not self._triangular:
             self.shared_noise.normal_(generator=self._generator)
@@ -141,10 +142,12 @@ class CorrelatedELBO(MeanFieldELBO):
         else:
             inner = coupling.mT @ coupling
             inner.diagonal().add_(1)
-            weight = kl_weight * self.temperature
+            weight = kl_weight * self.temperature * warmth
             slope.addmm_(coupling, torch.linalg.inv_ex(inner).inverse, alpha=-weight)
         slope.mul_(self._unit)
-        return self._add_exact_terms(self._precision * (1 + coupling.square().sum(1)), kl_weight)
+        return self._add_exact_terms(
+            self._precision * (1 + coupling.square().sum(1)), kl_weight, warmth
+        )
 
     def _variance(self) -> Tensor:
         return super()._variance() * (1 + self.coupling.square().sum(1))

@@ -23,7 +23,7 @@ from pyrobnn.inference.training.rules import default_lr
 from pyrobnn.inference.training.tempering import default_temperature
 from pyrobnn.inference.vi.elbo import CorrelatedELBO, MeanFieldELBO
 from pyrobnn.inference.vi.guide import AutoSingular, check_low_rank, first_scale
-from pyrobnn.inference.vi.rates import ScalesFaster, scale_speedup
+from pyrobnn.inference.vi.rates import COLDEST, ScalesFaster, scale_speedup, warmth
 from pyrobnn.inference.vi.stopping import PredictiveStopping
 from pyrobnn.inference.vi.svi import train_guide
 from pyrobnn.models import BNN
@@ -229,16 +229,19 @@ class VI(Method):
         arguments = (target, start, scale, self.batch_size, problem.seed)
         correlated = self.guide in ("low_rank", "full")
         elbo = CorrelatedELBO(*arguments, self.rank) if correlated else MeanFieldELBO(*arguments)
-        elbo.temperature, elbo.speedup = self.temperature, speedup
+        elbo.temperature, elbo.speedup, elbo.coldest = self.temperature, speedup, COLDEST
         posterior = partial(_posterior, problem, target, elbo, self.guide == "full")
+
+        def gradient(step: int) -> Tensor:
+            return elbo.gradient(self.kl_weight_at(step, steps), warmth(elbo.coldest, step / steps))
 
         def stop(step: int) -> bool:
             return stopping is not None and stopping.predict(step, [elbo.parameters], posterior)
 
         taken = train(
             elbo.parameters,
-            lambda step: elbo.gradient(self.kl_weight_at(step, steps)),
-            ScalesFaster(elbo, steps),
+            gradient,
+            ScalesFaster(elbo),
             steps=steps,
             lr=self.lr,
             label=problem.label,

@@ -2,8 +2,8 @@
 
 Adam moves a number by at most its rate a step. At a rate that suits the means of a large network,
 a log scale travels about two nats in a whole run, and so ends near wherever it started.
-The faster rate waits until the means have learned something. Noise that grows before then drowns
-their signal, and low-rank factors stay at zero for good.
+At a faster rate, noise would drown the signal before the means had learned anything, and low-rank
+factors would stay at zero for good. So a run also starts cold, and warms up to its temperature.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from pyrobnn.inference.vi.elbo import MeanFieldELBO
 from pyrobnn.models.sites import Values
 
 _TRAVEL, _FASTEST = 200.0, 0.1  # the rate times the steps; minibatch noise wastes most of it
-_WAIT = 0.3  # of the steps
+COLDEST, _WARMING = 0.02, 0.4  # shares of the temperature, and of the steps
 
 
 def scale_speedup(lr: float, steps: int) -> float:
@@ -23,18 +23,22 @@ def scale_speedup(lr: float, steps: int) -> float:
     return max(1.0, min(_TRAVEL / steps, _FASTEST) / lr)
 
 
+def warmth(coldest: float, progress: float) -> float:
+    """Return the factor on the temperature, which rises geometrically from `coldest` to 1."""
+    return coldest ** max(0.0, 1 - progress / _WARMING)
+
+
 @dataclass(frozen=True)
 class ScalesFaster(Adam):
     """Adam on a loss's `parameters`, with its log scales at `speedup` times the rate."""
 
     elbo: MeanFieldELBO
-    steps: int
 
     def update(
         self, parameters: Tensor, gradient: Tensor, state: Values, step: int, lr: float
     ) -> None:
         start = len(self.elbo.loc)
-        factors = 1, self.elbo.speedup if step > _WAIT * self.steps else 1, 1
+        factors = 1, self.elbo.speedup, 1
         ends = 0, start, start + len(self.elbo.log_scale), len(parameters)
         for part, factor in zip(map(slice, ends, ends[1:]), factors, strict=True):
             if part.stop > part.start:

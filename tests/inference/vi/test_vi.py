@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from unittest.mock import Mock
 
 import pyro
 import pyro.distributions as dist
@@ -20,7 +19,6 @@ from pyrobnn.inference import AutoSingular
 from pyrobnn.inference.methods import NAMED_METHODS
 from pyrobnn.inference.targets import DirectTarget
 from pyrobnn.inference.vi.elbo import CorrelatedELBO, MeanFieldELBO
-from pyrobnn.inference.vi.rates import ScalesFaster
 from pyrobnn.posterior import MeanFieldPosterior
 from tests.inference.targets.test_targets import targets
 from tests.problems import (
@@ -396,12 +394,13 @@ def test_only_a_large_network_with_nothing_given_is_cooled(prior, settings, expe
     assert post.record.settings["temperature"] == pytest.approx(expected)
 
 
-def test_the_scales_speed_up_only_once_the_means_have_had_time_to_learn():
-    elbo = Mock(spec=MeanFieldELBO, loc=[0], log_scale=[0], speedup=50)
-    rule, position, moves = ScalesFaster(elbo, steps=10), torch.zeros(3), []
-    state = rule.init(position)
-    for step in range(1, 11):
-        rule.update(position.zero_(), -torch.ones(3), state, step, 0.01)
-        moves.append(position.clone())
-    torch.testing.assert_close(moves[0], torch.tensor([0.01, 0.01, 0.01]))
-    torch.testing.assert_close(moves[-1], torch.tensor([0.01, 0.5, 0.01]))
+def test_a_run_starts_cold_so_that_the_means_learn_first(monkeypatch):
+    widths, gradient = [], MeanFieldELBO.gradient
+
+    def watched(elbo, *weights):
+        widths.append(float(elbo.log_scale.exp().mean()))
+        return gradient(elbo, *weights)
+
+    monkeypatch.setattr(MeanFieldELBO, "gradient", watched)
+    pb.fit(linear_model(), (X, Y), pb.VI(epochs=1000, init_scale=0.5))
+    assert widths[120] < 0.5 * widths[-1]

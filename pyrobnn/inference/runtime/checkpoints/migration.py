@@ -18,7 +18,7 @@ def from_format_1(header: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[st
     if "kernel" in state:
         state["chains"] = _chains(state.pop("kernel")["fields"], state.pop("first"))
     if "elbo" in state:
-        state["elbo"]["fields"] |= {"temperature": 1.0, "speedup": 1.0}
+        state["elbo"]["fields"] |= {"temperature": 1.0, "speedup": 1.0, "coldest": 1.0}
     if "velocity" in state:
         state["parameters"] = state.pop("position")
     if watch := state.pop("watch", None):
