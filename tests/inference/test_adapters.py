@@ -34,7 +34,8 @@ def test_a_base_is_shared_and_left_out_of_the_file(dtype, tmp_path):
     post.save(small := tmp_path / "small")
     post.save(whole := tmp_path / "whole", frozen=True)
     assert small.stat().st_size < 0.4 * whole.stat().st_size
-    assert pb.load(small, classifier(dtype)).predict(x).probs.equal(probs)
+    (rebuilt := classifier(dtype)).classifier.original_module.weight.data.normal_()
+    assert pb.load(small, rebuilt).predict(x).probs.equal(probs)
     other = classifier(dtype, seed=1)
     assert pb.load(whole, other).predict(x).probs.equal(probs)
     with pytest.raises(pb.FormatError, match="same base"):

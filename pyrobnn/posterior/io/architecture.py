@@ -71,7 +71,7 @@ def restore(
     held, layers = tensors_of(module), _layers(module)
     if frozen is not None:
         own = {name: held.pop(name) for name in frozen["names"] if name in held}
-        if checksum("", own) != frozen["crc32"]:
+        if digest_of_frozen(own) != frozen["crc32"]:
             raise FormatError(
                 "The file holds no frozen weights, and was fitted on other ones than this network "
                 "has. Pass the same base, in the same dtype: load(path, net)."
@@ -161,3 +161,11 @@ def _differs(saved: Any, given: Any) -> bool:
         # Only options that both know count, so that a new torch may add or drop one.
         return any(saved[key] != given[key] for key in saved.keys() & given.keys())
     return bool(saved != given)
+
+
+def digest_of_frozen(weights: Mapping[str, Tensor]) -> str:
+    """Return a checksum of the frozen weights that bear on predictions.
+
+    Beside each head that it trains, peft keeps the unused one, which is random at every load.
+    """
+    return checksum("", {n: w for n, w in weights.items() if ".original_module." not in n})

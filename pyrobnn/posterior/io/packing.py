@@ -26,7 +26,7 @@ from pyrobnn.posterior.io.attachments import attach, detach, find_copies
 from pyrobnn.posterior.io.pyro_models import pack_model, restore_model
 from pyrobnn.posterior.record import Record
 from pyrobnn.settings import build, declare
-from pyrobnn.tensor_files import Format, checksum
+from pyrobnn.tensor_files import Format
 
 _WRAPPER = re.compile(r"\._orig_mod|_orig_mod\.?")
 _FORMAT_1_LIKELIHOODS = (
@@ -103,7 +103,7 @@ def pack(
         free = set(model.free_names())
         names = [name for name in model.network.weights if name not in free]
         left_out = {name: network.pop(name) for name in names}
-        header["frozen"] = {"names": names, "crc32": checksum("", left_out)}
+        header["frozen"] = {"names": names, "crc32": architecture.digest_of_frozen(left_out)}
     header |= {
         "network": architecture.describe_network(model.network),
         "priors": [
