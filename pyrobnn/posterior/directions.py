@@ -28,15 +28,22 @@ class Nudged:
     step: float
 
     @classmethod
-    def along(cls, network: Network, offsets: Values) -> "Nudged":
-        """Take `offsets` to the weights, stacked along a first axis."""
+    def along(cls, network: Network, offsets: Values, short: bool = False) -> "Nudged":
+        """Take `offsets` to the weights, stacked along a first axis.
+
+        Where the changes are tiny, as on a regression's training rows, a step that crosses one
+        ReLU's kink would swamp them. A `short` step seldom does, for more rounding error.
+        """
         own, count = network.weights, len(next(iter(offsets.values())))
         size, reach = (
             sum(float(tensors[name].double().square().sum()) for name in offsets)
             for tensors in (own, offsets)
         )
         # This relative step balances rounding against the network's curvature.
-        step = network.precision ** (1 / 3) * (count * (size or 1) / (reach or 1)) ** 0.5
+        step = (
+            network.precision ** (0.6 if short else 1 / 3)
+            * (count * (size or 1) / (reach or 1)) ** 0.5
+        )
         moved = (
             {n: own[n] + step * some[at] for n, some in offsets.items()} for at in range(count)
         )

@@ -79,7 +79,10 @@ class Passes:
 
     def _along(self, flat: Tensor, head: str | None) -> Nudged | Widened:
         network, offsets = self._post.model.network, self._in_weights(flat)
-        return Widened.along(network, head, offsets) if head else Nudged.along(network, offsets)
+        if head:
+            return Widened.along(network, head, offsets)
+        is_short = self._post.task == "regression" and network.precision < 1e-6
+        return Nudged.along(network, offsets, is_short)
 
     def _in_weights(self, offsets: Tensor) -> Values:
         latents = Latents(self._post.model)

@@ -131,3 +131,13 @@ def test_threads_share_it_and_a_process_without_pyrobnn_runs_it(tmp_path):
         "assert torch.export.load('served.pt2').module()(x)['probs'].allclose(probs, atol=1e-3)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_relu_regression_is_served_well_on_every_row():
+    x = torch.rand(600, 3)
+    data = x[:150], (3 * x[:150, 0]).cos() + 0.05 * torch.randn(150)
+    net = pb.MLP(3, 1, hidden=[16])
+    net.load_state_dict(fitted(net, pb.Gaussian(0.05), data, pb.MAP(epochs=500)).weights(1)[0])
+    post = fitted(net, pb.Gaussian(), data, pb.Laplace(), pretrained=True)
+    ratio = post.to_module(num_samples=200)(x)["epistemic_std"] / post.predict(x).epistemic_std
+    assert ratio.log().abs().max() < 0.3
