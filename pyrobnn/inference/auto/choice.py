@@ -99,7 +99,8 @@ class _Planner:
             return self._laplace("the problem is too large to sample quickly")
         reason = "because the problem is large and Laplace cannot treat these priors"
         if isinstance(model, PyroModel):
-            reason = "because the problem is too large for full batches"
+            limit = "longer than the time budget" if self.strict else "too long"
+            reason = f"because sampling on all rows would take {limit}"
             if _accepts(Laplace(), problem) and model.num_random <= _FULL_WEIGHTS:
                 return Laplace(training=MAP(epochs=self._epochs_within(2))), f"Laplace, {reason}"
         for guide in ("singular", "mean_field"):
