@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -118,6 +119,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "diagnostics" / "concrete.toml").write_text(stand_in)
     names = what_the_reader_has(page) | {"__name__": "__main__"}
     names |= {"range": lambda count: range(min(count, 5))}
-    with pyro.get_param_store().scope(), unrecorded():
+    # Only that page's Laplace takes enough steps to pay for recording its model.
+    tracing = nullcontext() if page == "pyro-models.md" else unrecorded()
+    with pyro.get_param_store().scope(), tracing:
         for number, block in enumerate(PAGES[page], 1):
             exec(compile(block, f"example {number} of {page}", "exec"), names)

@@ -232,7 +232,7 @@ def test_every_guide_saves_and_loads(guide, first, tmp_path):
 def test_annealing_rises_to_the_kl_weight(monkeypatch):
     weights, gradient = [], MeanFieldELBO.gradient
     monkeypatch.setattr(
-        MeanFieldELBO, "gradient", lambda self, w: weights.append(w) or gradient(self, w)
+        MeanFieldELBO, "gradient", lambda self, w, t: weights.append(w) or gradient(self, w, t)
     )
     pb.fit(linear_model(), (X, Y), pb.VI(epochs=8, kl_weight=2.0, anneal=0.5))
     assert weights == [0.5, 1, 1.5, 2, 2, 2, 2, 2]
@@ -271,11 +271,11 @@ def test_a_stopped_fit_goes_on_with_its_noise_and_its_best_state(tmp_path, monke
     run, calls = partial(pb.fit, model, (x, y), method, valid=(x, -y)), []
     whole, gradient = run(), CorrelatedELBO.gradient
 
-    def fused(self, kl_weight):
+    def fused(self, kl_weight, warmth):
         calls.append(kl_weight)
         if len(calls) == 8:
             raise TimeoutError
-        return gradient(self, kl_weight)
+        return gradient(self, kl_weight, warmth)
 
     monkeypatch.setattr(CorrelatedELBO, "gradient", fused)
     with pytest.raises(TimeoutError):
