@@ -148,10 +148,9 @@ class VI(Method):
         if self.patience is not None and problem.valid is None:
             raise SettingError("VI(patience=...) needs held-out rows; pass them to fit as valid=.")
         first = default_lr(problem.target(points=True).layout.size)
-        usual = self.lr or first
-        return backing_off(lambda lr: replace(self, lr=lr)._train(problem, usual), self.lr, first)
+        return backing_off(lambda lr: replace(self, lr=lr)._train(problem), self.lr, first)
 
-    def _train(self, problem: Problem, first_lr: float) -> Posterior:
+    def _train(self, problem: Problem) -> Posterior:
         weights = problem.start(0)
         problem = replace(problem, model=problem.model.with_weights(weights))
         target, batch_size = problem.target(points=True), problem.batch_size(self.batch_size)
@@ -171,8 +170,7 @@ class VI(Method):
         )
         start = target.initial(weights, problem.pass_size())
         stopping = method._stopping(problem, problem.valid, per_epoch) if problem.valid else None
-        speedup = scale_speedup(first_lr, epochs * per_epoch)
-        fit = method._traced if callable(self.guide) else partial(method._untraced, speedup=speedup)
+        fit = method._traced if callable(self.guide) else method._untraced
         posterior, steps = fit(problem, target, start, epochs * per_epoch, stopping)
 
         notes = [f"The KL term had weight {self.kl_weight:g}."]
@@ -217,7 +215,6 @@ class VI(Method):
         start: Tensor,
         steps: int,
         stopping: PredictiveStopping | None,
-        speedup: float,
     ) -> tuple[Posterior, int]:
         assert self.batch_size and self.lr and self.temperature
         locs, sites = target.layout.unflatten(start), [s for s in target.sites if not s.point]
@@ -229,7 +226,8 @@ class VI(Method):
         arguments = (target, start, scale, self.batch_size, problem.seed)
         correlated = self.guide in ("low_rank", "full")
         elbo = CorrelatedELBO(*arguments, self.rank) if correlated else MeanFieldELBO(*arguments)
-        elbo.temperature, elbo.speedup, elbo.coldest = self.temperature, speedup, COLDEST
+        elbo.temperature, elbo.coldest = self.temperature, COLDEST
+        elbo.speedup = scale_speedup(self.lr, steps)
         posterior = partial(_posterior, problem, target, elbo, self.guide == "full")
 
         def gradient(step: int) -> Tensor:

@@ -210,5 +210,5 @@ def test_a_chain_that_is_thrown_out_leaves_no_wild_draw_in_silence(
     else:
         with pytest.warns(pb.PyroBNNWarning) as caught:
             post = pb.fit(linear_model(), (X, Y), method)
-        assert any("wild" in str(one.message) for one in caught)
+        assert any("far from the posterior" in str(one.message) for one in caught)
     assert post.sample_stats["diverging"].nonzero().tolist() == [[0, 50]]
