@@ -14,6 +14,8 @@ from pyrobnn.models import Categorical, Likelihood
 from pyrobnn.models.sites import Values
 from pyrobnn.network import Network
 
+_SHORT = 7e-5  # of the weights' size
+
 
 @dataclass(frozen=True)
 class Nudged:
@@ -40,10 +42,8 @@ class Nudged:
             for tensors in (own, offsets)
         )
         # This relative step balances rounding against the network's curvature.
-        step = (
-            network.precision ** (0.6 if short else 1 / 3)
-            * (count * (size or 1) / (reach or 1)) ** 0.5
-        )
+        share = min(network.precision ** (1 / 3), _SHORT if short else 1)
+        step = share * (count * (size or 1) / (reach or 1)) ** 0.5
         moved = (
             {n: own[n] + step * some[at] for n, some in offsets.items()} for at in range(count)
         )
