@@ -111,11 +111,12 @@ class SWAG(AroundMode):
             if overfits := may_overfit and lost(mean) < -_MOST_GAINED:
                 drawn += position - mean
             # An unstable run need not overflow: it may be thrown to where the network is saturated.
-            usual = statistics.median(map(lost, drawn[:_CHECKED_DRAWS]))
-            if self.lr is None and not usual <= _MOST_LOST:
-                raise DivergenceError(
-                    f"SWAG's networks lost {usual:.3g} nats a target on the mode."
-                )
+            if self.lr is None:
+                usual = statistics.median(map(lost, drawn[:_CHECKED_DRAWS]))
+                if not usual <= _MOST_LOST:
+                    raise DivergenceError(
+                        f"SWAG's networks lost {usual:.3g} nats a target on the mode."
+                    )
             values = model.stored(target.constrain(drawn))
             values |= {name: value.expand(self.num_samples, -1) for name, value in held.items()}
             draws = {name: value[None].clone() for name, value in values.items()}
