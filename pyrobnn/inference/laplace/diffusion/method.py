@@ -28,7 +28,7 @@ from pyrobnn.inference.problem import Problem
 from pyrobnn.inference.runtime.workers import processes
 from pyrobnn.inference.training.map import MAP
 from pyrobnn.inference.training.stages import AroundMode, run
-from pyrobnn.models import BNN
+from pyrobnn.models import BNN, Gaussian
 from pyrobnn.models.likelihoods.noise import NOISE
 from pyrobnn.models.sites import Values
 from pyrobnn.posterior import GaussianPosterior, Posterior, Record
@@ -141,6 +141,7 @@ class LaplaceDiffusion(AroundMode):
         )
         # A noise from held-out rows already holds the error that the samples' spread stands for.
         has_noise = NOISE in held and (not problem.pretrained or problem.valid is not None)
+        has_noise &= type(model.likelihood.plain) is Gaussian  # others' outputs are not all means
         is_ours = not problem.pretrained and problem.model.is_open_classifier()
         if is_usual and (has_noise or is_ours):
             return matched_to_mode(posterior, problem)

@@ -65,6 +65,14 @@ def test_a_noise_from_held_out_rows_does_not_count_the_samples_spread_twice():
     assert variances[0] == pytest.approx(variances[1], rel=1e-3)
 
 
+def test_outputs_that_are_not_means_take_nothing_from_the_noise():
+    _, _, x, y = sine()
+    model = pb.BNN(pb.MLP(1, 2, hidden=[8]), likelihood=pb.Heteroscedastic())
+    options = {"pretrained": True, "valid": (x + 0.02, y)}
+    mode, post = (pb.fit(model, (x, y), method, **options) for method in (pb.MAP(), SHORT))
+    torch.testing.assert_close(post.sample(1)["noise_scale"], mode.sample(1)["noise_scale"])
+
+
 def test_an_overfitted_network_gets_intervals_that_hold_on_new_rows():
     x, net = torch.randn(540, 3), pb.MLP(3, 1, activation="tanh")
     y, optimizer = x[:, 0].sin() + 0.3 * torch.randn(540), torch.optim.Adam(net.parameters(), 0.01)
